@@ -9,6 +9,8 @@
 //!    its body returns, before it releases any successor. So a chain uses one thread.
 //! 3. A thread retires only while it is listed as asleep, when rule 1 cannot be counting on it.
 //!    The latest sleeper is woken first, so that the others do get to retire.
+//! 4. A retired thread may take a while to exit, so it is joined before another takes its place.
+//!    Whoever joins it holds that place meanwhile, and then applies rule 1 again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, DerefMut};
@@ -41,8 +43,9 @@ struct State {
     /// Thread numbers, with the latest last.
     asleep: Vec<usize>,
     threads: BTreeMap<usize, thread::JoinHandle<()>>,
-    /// The thread that retired last. The next to retire joins it.
-    retired: Option<thread::JoinHandle<()>>,
+    /// Threads that have retired, and how many more of those are being joined.
+    retired: Vec<thread::JoinHandle<()>>,
+    joining: usize,
     peak: usize,
     waited_for_cap: Duration,
     /// Since when the cap has held back as many operations as it does now, if it does.
@@ -53,6 +56,12 @@ struct State {
 impl State {
     fn queued(&self) -> usize {
         self.queues.iter().map(VecDeque::len).sum()
+    }
+
+    /// A retired thread other than this one, which can push from a thread-local's destructor.
+    fn take_retired(&mut self) -> Option<thread::JoinHandle<()>> {
+        let is_other = |it: &thread::JoinHandle<()>| it.thread().id() != thread::current().id();
+        self.retired.iter().position(is_other).map(|at| self.retired.remove(at))
     }
 
     fn held_back(&self, cap: usize) -> usize {
@@ -114,35 +123,47 @@ impl CustomPool {
             return Ok(());
         }
         state.queues[op.priority as usize].push_back(op);
-        if state.queued() <= state.free {
-            return Ok(());
-        }
-        if let Some(number) = state.asleep.pop() {
-            state.free += 1;
-            let sleeper = state.threads[&number].thread().clone();
-            drop(state);
-            sleeper.unpark();
-        } else if state.threads.len() < self.cap {
-            let taken = state.threads.keys().zip(0..).take_while(|&(&taken, at)| taken == at);
-            let number = taken.count();
-            let pool = self.clone();
-            let work = move || Role::Compute.run(|| pool.work(number));
-            match sync::spawn(format!("opweave-op-{number}"), work) {
-                Ok(thread) => {
-                    state.free += 1;
-                    state.threads.insert(number, thread);
-                    state.peak = state.peak.max(state.threads.len());
-                    self.show_size(&state);
+        while state.queued() > state.free && !state.stopped {
+            if let Some(number) = state.asleep.pop() {
+                state.free += 1;
+                let sleeper = state.threads[&number].thread().clone();
+                let is_enough = state.queued() <= state.free;
+                drop(state);
+                sleeper.unpark();
+                if is_enough {
+                    return Ok(());
                 }
-                Err(error) if state.threads.is_empty() => {
-                    return Err((
-                        error,
-                        state.queues.iter_mut().flat_map(std::mem::take).collect(),
-                    ));
+                state = self.lock();
+            } else if state.threads.len() + state.joining >= self.cap {
+                break;
+            } else if let Some(retired) = state.take_retired() {
+                state.joining += 1;
+                drop(state);
+                drop(retired.join());
+                state = self.lock();
+                state.joining -= 1;
+            } else {
+                match self.start_thread(&mut state) {
+                    Ok(()) => {}
+                    Err(error) if state.threads.is_empty() && state.joining == 0 => {
+                        let stranded = state.queues.iter_mut().flat_map(std::mem::take);
+                        return Err((error, stranded.collect()));
+                    }
+                    Err(_) => break, // the threads that exist go on
                 }
-                Err(_) => {} // the threads that exist go on
             }
         }
+        Ok(())
+    }
+
+    fn start_thread(self: &Arc<Self>, state: &mut State) -> Result<(), Error> {
+        let number = state.threads.keys().zip(0..).take_while(|&(&taken, at)| taken == at).count();
+        let pool = self.clone();
+        let work = move || Role::Compute.run(|| pool.work(number));
+        state.threads.insert(number, sync::spawn(format!("opweave-op-{number}"), work)?);
+        state.free += 1;
+        state.peak = state.peak.max(state.threads.len());
+        self.show_size(state);
         Ok(())
     }
 
@@ -178,7 +199,9 @@ impl CustomPool {
     /// Waits for the threads of a stopped pool to exit.
     pub(crate) fn join(&self) {
         let mut state = self.lock();
-        let threads = std::mem::take(&mut state.threads).into_values().chain(state.retired.take());
+        let threads = std::mem::take(&mut state.threads)
+            .into_values()
+            .chain(std::mem::take(&mut state.retired));
         drop(state);
         threads.for_each(|thread| drop(thread.join()));
     }
@@ -232,9 +255,7 @@ impl CustomPool {
                     state.asleep.remove(place);
                     let this = state.threads.remove(&number);
                     self.show_size(&state);
-                    let previous = std::mem::replace(&mut state.retired, this);
-                    drop(state);
-                    drop(previous.map(thread::JoinHandle::join));
+                    state.retired.extend(this);
                     return None;
                 };
                 drop(state);

@@ -1,3 +1,4 @@
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -59,5 +60,43 @@ fn waiting_for_a_blocked_body_uses_no_processor_time() {
             let _open = open;
             assert!(falls_quiet(), "{:?}", activity());
         });
+    });
+}
+
+#[test]
+fn threads_that_are_slow_to_exit_count_against_the_cap() {
+    static ALIVE: AtomicUsize = AtomicUsize::new(0);
+    static MOST: AtomicUsize = AtomicUsize::new(0);
+
+    struct Lingers;
+
+    impl Drop for Lingers {
+        fn drop(&mut self) {
+            thread::sleep(Duration::from_millis(2));
+            ALIVE.fetch_sub(1, SeqCst);
+        }
+    }
+
+    thread_local!(static COUNTED: Lingers = {
+        MOST.fetch_max(ALIVE.fetch_add(1, SeqCst) + 1, SeqCst);
+        Lingers
+    });
+
+    in_children(1, |_| {
+        let s = scheduler(|options| {
+            (options.custom_op_threads, options.idle_timeout) = (3, Duration::ZERO)
+        });
+        let call = || {
+            let scope = s.scope();
+            scope.op("call", ()).blocking().push(|_, ()| {
+                COUNTED.with(|_| ());
+                Ok(())
+            })?;
+            scope.idle().wait()
+        };
+        thread::scope(|threads| {
+            (0..8).for_each(|_| _ = threads.spawn(|| (0..100).for_each(|_| call().unwrap())))
+        });
+        assert!((1..=3).contains(&MOST.load(SeqCst)), "{MOST:?} threads lived at once");
     });
 }

@@ -1,10 +1,7 @@
-use std::fmt::Debug;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use crate::{gate, in_children, scheduler};
 
@@ -12,28 +9,22 @@ const TIMEOUT: Duration = Duration::from_millis(20);
 
 struct Warnings(mpsc::Sender<String>);
 
-impl Subscriber for Warnings {
+impl Log for Warnings {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == Level::WARN
+        metadata.level() == Level::Warn
     }
 
-    fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &Field, text: &dyn Debug| _ = self.0.send(format!("{text:?}")));
+    fn log(&self, record: &Record<'_>) {
+        _ = self.0.send(record.args().to_string());
     }
 
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
+    fn flush(&self) {}
 }
 
 fn warnings() -> mpsc::Receiver<String> {
     let (send, warnings) = mpsc::channel();
-    tracing::subscriber::set_global_default(Warnings(send)).unwrap();
+    log::set_logger(Box::leak(Box::new(Warnings(send)))).unwrap();
+    log::set_max_level(LevelFilter::Warn);
     warnings
 }
 
