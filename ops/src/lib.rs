@@ -27,6 +27,9 @@ mod view;
 
 use opweave_plugin::{Plugin, Result};
 
+/// The newest version of ONNX's own domain whose meaning the operators have been checked against.
+pub const NEWEST_OPSET: i64 = 29;
+
 /// Registers every built-in operator.
 pub fn register(plugin: &mut Plugin<'_>) -> Result<()> {
     let families = [

@@ -14,11 +14,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import TensorProto, numpy_helper
 from runner import PLAIN_TYPES, Engine, EngineError, Tensors
 
 CASES = Path(onnx.__file__).parent / "backend/test/data/node"
 LISTED = set(Path(__file__).with_name("node-cases.txt").read_text().split())
+# These align corners with the output's size before it is rounded. PyTorch and ONNX Runtime do not,
+# and models come from them, so these are held to ONNX Runtime's answer.
+AS_ONNX_RUNTIME = {
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 def lacking(engine: Engine, model: onnx.ModelProto) -> Iterator[str]:
@@ -79,6 +86,9 @@ def check(engine: Engine, case: Path, scratch: Path) -> str:
 
     inputs = read(case, "input", [value.name for value in model.graph.input])
     expected = read(case, "output", [value.name for value in model.graph.output])
+    if case.name in AS_ONNX_RUNTIME:
+        answers = onnxruntime.InferenceSession(case / "model.onnx").run(None, inputs)
+        expected = dict(zip(expected, answers, strict=True))
     compare(engine.run(case / "model.onnx", inputs), expected)
 
     weights = list(inputs.items())[1:]
@@ -86,7 +96,7 @@ def check(engine: Engine, case: Path, scratch: Path) -> str:
     del model.graph.input[1:]
     onnx.save(model, scratch / "model.onnx")
     compare(engine.run(scratch / "model.onnx", dict(list(inputs.items())[:1])), expected)
-    return "passed"
+    return "agree with ONNX Runtime" if case.name in AS_ONNX_RUNTIME else "passed"
 
 
 def main(part: str = "") -> bool:

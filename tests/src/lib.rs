@@ -50,9 +50,9 @@ pub fn built(name: &str) -> PathBuf {
     }
     static FILES: OnceLock<Vec<PathBuf>> = OnceLock::new();
     let files = FILES.get_or_init(|| {
-        // The whole workspace with its examples, so that features resolve as they did for `cargo test`.
+        // All default members with their examples, so that features resolve as they did for `cargo test`.
         let cargo = cargo()
-            .args(["build", "--quiet", "--workspace", "--lib", "--bins", "--examples"])
+            .args(["build", "--quiet", "--lib", "--bins", "--examples"])
             .arg("--message-format=json-render-diagnostics")
             .current_dir(root())
             .stderr(Stdio::inherit())
@@ -130,5 +130,5 @@ pub fn everywhere(test: fn(&Engine)) {
 #[doc = include_str!("../../docs/plugins.md")]
 #[doc = include_str!("../../docs/rust.md")]
 #[doc = include_str!("../../docs/scheduler.md")]
-#[doc = include_str!("../../docs/serving.md")]
+#[doc = include_str!("../../docs/predictors.md")]
 struct Manual;

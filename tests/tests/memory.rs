@@ -178,3 +178,52 @@ fn streaming_a_file_takes_the_same_memory_and_buffers_for_ten_times_the_records(
         }
     });
 }
+
+/// Negates vectors that grow to 48 MB, and returns the predictor.
+fn after_growing_inputs(engine: &Engine) -> opweave::Predictor {
+    let graph =
+        Graph::new().input("x", DType::F32, ["n"]).node(Node::new("y", "Neg").inputs(["x"]));
+    let predictor = engine.predictor(graph.output("y", "y")).unwrap();
+    // Up to 32 MiB, glibc may keep the test's own vectors.
+    for millions in 9..=12 {
+        predictor.run([("x", vec![0_f32; millions * 1_000_000].into())]).unwrap();
+    }
+    predictor
+}
+
+#[test]
+fn a_dropped_predictor_leaves_no_cache() {
+    alone(|engine| {
+        let before = resident();
+        drop(after_growing_inputs(engine));
+        assert!(resident() < before + (16 << 20), "{} MB stay", (resident() - before) >> 20);
+    });
+}
+
+#[test]
+fn an_idle_predictor_s_cache_shrinks() {
+    alone(|engine| {
+        let mut config = engine.config().clone();
+        config.custom_op_idle_timeout = std::time::Duration::ZERO;
+        let before = resident();
+        let _predictor = after_growing_inputs(&Engine::new(config).unwrap());
+        while resident() > before + (16 << 20) {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    });
+}
+
+#[test]
+fn many_small_outputs_are_written_in_memory_in_proportion() {
+    alone(|_| {
+        let folder = tempfile::tempdir().unwrap();
+        let outputs: Tensors = (0..2000).map(|at| (format!("y{at}"), vec![at].into())).collect();
+        for name in ["many.npz", "many.safetensors"] {
+            let peak = peak_of(|| {
+                let mut file = OutputFile::create(folder.path().join(name)).unwrap();
+                file.append(&outputs).and_then(|()| file.finish()).unwrap();
+            });
+            assert!(peak < 2000 * 2048, "{name} took {peak} bytes");
+        }
+    });
+}

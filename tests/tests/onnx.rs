@@ -222,3 +222,64 @@ fn a_predictor_tells_its_outputs() {
     let outputs = predictor.outputs().iter().map(|output| format!("{}: {output}", output.name));
     assert_eq!(outputs.collect::<Vec<_>>(), ["y: f32 [batch, 3]", "at: i64 [2, ?]"]);
 }
+
+fn adding(inputs: [Message; 2], initializers: Vec<Message>, outputs: &str) -> Message {
+    model(graph(inputs, initializers, [node("y = Add(x,w)")], outputs))
+}
+
+#[test]
+fn sizes_of_one_name_may_differ() {
+    let inputs = ["x", "w"].map(|name| value(name, F32, "sequence"));
+    let nodes = [
+        node("y = Concat(x,w)").attr("axis", attr::int(0)),
+        node("n = Shape(w)"),
+        node("z = Reshape(x,n)"),
+    ];
+    let folder = tempdir().unwrap();
+    let run = |outputs| {
+        let model = model(graph(inputs.clone(), [], nodes.clone(), outputs));
+        plan(&model.save(&folder))?.run([("x", vec![1_f32].into()), ("w", vec![2_f32, 3.0].into())])
+    };
+    assert_eq!(floats(&run("y").unwrap()), [[1.0, 2.0, 3.0]]);
+    assert_refused(run("z"), "cannot reshape [1] to [2]");
+}
+
+#[test]
+fn an_input_with_an_initializer_is_optional() {
+    let (folder, inputs) = (tempdir().unwrap(), ["x", "w"].map(|name| value(name, F32, "2")));
+    let path = adding(inputs, vec![weights("w", &[2])], "y").with(1, 4).save(&folder);
+    let (x, w) = (("x", vec![10_f32, 10.0].into()), ("w", vec![5_f32, 6.0].into()));
+    let predictor = plan(&path).unwrap();
+    assert_eq!(predictor.inputs().len(), 1);
+    for _ in 0..2 {
+        assert_eq!(floats(&predictor.run([x.clone()]).unwrap()), [[10.0, 11.0]]);
+        assert_eq!(floats(&predictor.clone().run([x.clone(), w.clone()]).unwrap()), [[15.0, 16.0]]);
+    }
+    assert_refused(predictor.run([x.clone(), ("w", vec![1_f32].into())]), "must be f32 [2]");
+
+    let pipeline = folder.path().join("pipeline.toml");
+    let node = format!("{{ model = {path:?}, inputs = {{ x = 'x', w = 'x' }} }}");
+    fs::write(
+        &pipeline,
+        format!("version = 1\ninputs.x.type = 'f32'\noutputs.y = 'm'\nnodes.m = {node}"),
+    )
+    .unwrap();
+    assert_eq!(floats(&plan(&pipeline).unwrap().run([x]).unwrap()), [[20.0, 20.0]]);
+}
+
+#[test]
+fn an_output_may_be_listed_twice() {
+    let inputs = ["x", "w"].map(|name| value(name, F32, "2"));
+    assert_eq!(
+        floats(&run(&adding(inputs, vec![weights("w", &[2])], "y,y")).unwrap()),
+        [[-2.0, 5.0]]
+    );
+}
+
+#[test]
+fn an_opset_that_is_too_new_is_refused() {
+    let graph = graph([value("x", F32, "2")], [], [node("y = Relu(x)")], "y");
+    let run = |version| run(&Message::default().with(7, graph.clone()).with(8, opset("", version)));
+    assert_eq!(floats(&run(29).unwrap()), [[0.0, 4.0]]);
+    assert_refused(run(30), "opset 30, which is too new");
+}

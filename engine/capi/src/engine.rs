@@ -10,7 +10,7 @@ use runtime::{Config, Device, Engine, ErrorKind};
 
 use crate::OpweaveError;
 use crate::boundary::{create, free, guard, os_text, required, utf8};
-use crate::courier::Courier;
+use crate::callbacks::CallbackThread;
 use crate::log::Wanted;
 
 /// An engine's settings.
@@ -22,7 +22,7 @@ pub struct OpweaveEngine(pub(crate) Arc<Shared>);
 /// What an engine's handle and its predictors keep alive together.
 pub(crate) struct Shared {
     pub(crate) engine: Engine,
-    pub(crate) courier: Courier,
+    pub(crate) callbacks: CallbackThread,
     pub(crate) has_loaded_custom_op_path: AtomicBool,
     /// Last, since a plugin may log as it shuts down.
     _log_level: Wanted,
@@ -30,7 +30,7 @@ pub(crate) struct Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.courier.close(self.engine.scheduler());
+        self.callbacks.close(self.engine.scheduler());
     }
 }
 
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn opweave_engine_new(
             Ok(OpweaveEngine(Arc::new(Shared {
                 _log_level: Wanted::new(config.log),
                 engine: Engine::new(config)?,
-                courier: Courier::default(),
+                callbacks: CallbackThread::default(),
                 has_loaded_custom_op_path: AtomicBool::new(false),
             })))
         })
@@ -126,12 +126,12 @@ pub unsafe extern "C" fn opweave_engine_shutdown(
 ) -> *mut OpweaveError {
     guard(|| {
         // SAFETY: the contract.
-        let Shared { engine, courier, .. } = &*unsafe { required(engine, "engine") }?.0;
+        let Shared { engine, callbacks, .. } = &*unsafe { required(engine, "engine") }?.0;
         // Linux counts seconds in 63 bits, so this cannot overflow.
         let deadline = Instant::now() + Duration::from_millis(timeout_ms);
         engine.scheduler().shutdown(deadline).inspect_err(|error| {
             if error.kind() == ErrorKind::Deadline && engine.scheduler().stats().pending > 0 {
-                courier.abandon();
+                callbacks.abandon();
             }
         })
     })

@@ -9,8 +9,8 @@
 
 mod body;
 mod boundary;
+mod callbacks;
 mod cancel;
-mod courier;
 mod engine;
 mod log;
 mod options;

@@ -1,20 +1,17 @@
 //! Passing the log to a C function.
 //!
-//! The library has its own copy of `tracing`, so the subscriber here hears this library alone, and
+//! The library has its own copy of `log`, so the logger here hears this library alone, and
 //! never takes the place of one in a Rust program that loads it. It is not an engine's, since
 //! settings and graph files are read without one.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_void};
-use std::fmt::{self, Write as _};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 
+use log::{Level, LevelFilter, Log, Metadata, Record};
 use opweave_abi as abi;
 use runtime::{Config, LogLevel};
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::OpweaveError;
 use crate::boundary::{Data, c_string, guard, misuse};
@@ -75,7 +72,8 @@ pub unsafe extern "C" fn opweave_log_set(
         // A bad value is reported when the settings are read.
         _ = config.set("OPWEAVE_LOG", std::env::var_os("OPWEAVE_LOG").unwrap_or_default());
         // This fails only if an earlier call did it.
-        _ = tracing::subscriber::set_global_default(Forwarder);
+        _ = log::set_logger(&Forwarder);
+        log::set_max_level(LevelFilter::Trace);
         *SINK.write().unwrap_or_else(PoisonError::into_inner) =
             callback.map(|callback| Sink { callback, data: Data(data), level: config.log });
         Ok(())
@@ -84,24 +82,23 @@ pub unsafe extern "C" fn opweave_log_set(
 
 struct Forwarder;
 
-impl Subscriber for Forwarder {
-    fn event(&self, event: &Event<'_>) {
-        if IS_IN_CALLBACK.get() {
+impl Log for Forwarder {
+    fn log(&self, record: &Record<'_>) {
+        if IS_IN_CALLBACK.get() || !self.enabled(record.metadata()) {
             return;
         }
         let sink = SINK.read().unwrap_or_else(PoisonError::into_inner);
         let Some(Sink { callback, data, level }) = &*sink else { return };
-        let (needed, code) = match *event.metadata().level() {
-            Level::ERROR => (LogLevel::Error, abi::LOG_ERROR),
-            Level::WARN => (LogLevel::Warn, abi::LOG_WARN),
-            Level::INFO => (LogLevel::Info, abi::LOG_INFO),
-            Level::DEBUG => (LogLevel::Debug, abi::LOG_DEBUG),
-            Level::TRACE => (LogLevel::Trace, abi::LOG_DEBUG),
+        let (needed, code) = match record.level() {
+            Level::Error => (LogLevel::Error, abi::LOG_ERROR),
+            Level::Warn => (LogLevel::Warn, abi::LOG_WARN),
+            Level::Info => (LogLevel::Info, abi::LOG_INFO),
+            Level::Debug => (LogLevel::Debug, abi::LOG_DEBUG),
+            Level::Trace => (LogLevel::Trace, abi::LOG_DEBUG),
         };
         let wanted = ENGINES.iter().rposition(|engines| engines.load(Relaxed) > 0);
         if needed as usize <= wanted.unwrap_or(*level as usize) {
-            let mut message = String::new();
-            event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
+            let message = record.args().to_string();
             IS_IN_CALLBACK.set(true);
             // SAFETY: the contract.
             unsafe { callback(data.get(), code, c_string(&message).as_ptr()) };
@@ -110,18 +107,8 @@ impl Subscriber for Forwarder {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
+        metadata.target().starts_with("opweave")
     }
 
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
+    fn flush(&self) {}
 }

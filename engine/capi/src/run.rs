@@ -201,7 +201,7 @@ pub unsafe extern "C" fn opweave_predictor_run_async(
             return Err(misuse("a body or an operator can run a predictor only by waiting for it"));
         }
         let is_naive = shared.engine.config().engine_type == EngineType::Naive;
-        let mailbox = (!is_naive).then(|| shared.courier.mailbox()).transpose()?;
+        let queue = (!is_naive).then(|| shared.callbacks.queue()).transpose()?;
         let (run, membership) = request.start();
         let deliver = move |result: Result<Tensors>| {
             drop(membership);
@@ -212,8 +212,8 @@ pub unsafe extern "C" fn opweave_predictor_run_async(
             // SAFETY: the contract.
             unsafe { done(data.get(), error, outputs.as_ptr(), outputs.len()) }
         };
-        match mailbox {
-            Some(mailbox) => mailbox.watch(run, Box::new(deliver)),
+        match queue {
+            Some(queue) => queue.watch(run, Box::new(deliver)),
             None => deliver(run.wait().map_err(Into::into)),
         }
         Ok(())

@@ -45,6 +45,9 @@ pub(crate) struct Arguments {
     /// Whether a table's first row names its columns, where that is ambiguous
     #[arg(long, requires = "data")]
     header: Option<bool>,
+    /// The encoding of text that is not UTF-8, such as windows-1252 for Excel's plain CSV
+    #[arg(long, value_name = "LABEL", requires = "data")]
+    encoding: Option<String>,
 }
 
 fn character(text: &str) -> Result<char, &'static str> {
@@ -76,6 +79,7 @@ impl Arguments {
         (options.columns, options.format) = (self.columns.clone(), self.format.clone());
         (options.delimiter, options.decimal, options.header) =
             (self.delimiter, self.decimal, self.header);
+        options.encoding = self.encoding.clone();
         let batches = Reader::open(engine, path, &fed, &options)?.batch(self.batch_size(&fed)?);
         let batches = if prefetches { batches.prefetch() } else { batches };
         Ok(batches.map(move |mut batch| {

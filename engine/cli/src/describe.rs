@@ -3,6 +3,7 @@
 use opweave::{Attr, AttrInfo, OperatorInfo, PortInfo, Setting};
 use serde_json::{Value, json};
 
+use crate::Failure;
 use crate::summary::{printable, table};
 
 pub(crate) fn settings(settings: &[Setting], as_json: bool) -> String {
@@ -15,6 +16,21 @@ pub(crate) fn settings(settings: &[Setting], as_json: bool) -> String {
         .map(|setting| [setting.name, &setting.value, setting.source, setting.meaning]);
     let rows = [["SETTING", "VALUE", "FROM", "MEANING"]].into_iter().chain(rows);
     table(&rows.map(|row| row.map(String::from).into()).collect::<Vec<_>>())
+}
+
+/// The operators that have one of `names` in theirs, in any case; all if there are none.
+pub(crate) fn select(
+    mut operators: Vec<OperatorInfo>,
+    names: &[String],
+) -> Result<Vec<OperatorInfo>, Failure> {
+    let has = |operator: &OperatorInfo, name: &String| {
+        operator.to_string().to_lowercase().contains(&name.to_lowercase())
+    };
+    if let Some(name) = names.iter().find(|name| !operators.iter().any(|it| has(it, name))) {
+        return Err(Failure::usage(format_args!("no operator has `{name}` in its name")));
+    }
+    operators.retain(|operator| names.is_empty() || names.iter().any(|name| has(operator, name)));
+    Ok(operators)
 }
 
 /// Plugins' operators come last, where a terminal still shows them.

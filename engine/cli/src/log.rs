@@ -1,14 +1,11 @@
 //! Prints the engine's log to standard error.
 
-use std::fmt::{self, Write as _};
+use std::fmt;
 use std::io::{self, Write as _};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Mutex, PoisonError, RwLock};
 
+use log::{Level, LevelFilter, Log, Metadata, Record};
 use opweave::{Config, LogLevel};
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::subscriber::Interest;
-use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::progress;
 use crate::summary::printable;
@@ -46,8 +43,10 @@ pub(crate) fn shows_notices() -> bool {
 pub(crate) fn while_reading(
     read: impl FnOnce() -> opweave::Result<Config>,
 ) -> opweave::Result<Config> {
-    let printer = Arc::new(Printer::default());
-    let _ = tracing::subscriber::set_global_default(printer.clone());
+    static PRINTER: Printer = Printer { held: Mutex::new(Vec::new()) };
+    let printer = &PRINTER;
+    _ = log::set_logger(printer);
+    log::set_max_level(LevelFilter::Trace);
     let config = read();
     set_level(Some(config.as_ref().map_or(LogLevel::Warn, |config| config.log)));
     let held = std::mem::take(&mut *printer.held.lock().unwrap_or_else(PoisonError::into_inner));
@@ -55,18 +54,17 @@ pub(crate) fn while_reading(
     config
 }
 
-#[derive(Default)]
 struct Printer {
     held: Mutex<Vec<(Level, String)>>,
 }
 
 fn describe(level: Level) -> (LogLevel, &'static str) {
     match level {
-        Level::ERROR => (LogLevel::Error, "error"),
-        Level::WARN => (LogLevel::Warn, "warning"),
-        Level::INFO => (LogLevel::Info, "info"),
-        Level::DEBUG => (LogLevel::Debug, "debug"),
-        Level::TRACE => (LogLevel::Trace, "trace"),
+        Level::Error => (LogLevel::Error, "error"),
+        Level::Warn => (LogLevel::Warn, "warning"),
+        Level::Info => (LogLevel::Info, "info"),
+        Level::Debug => (LogLevel::Debug, "debug"),
+        Level::Trace => (LogLevel::Trace, "trace"),
     }
 }
 
@@ -81,40 +79,26 @@ impl Printer {
     }
 }
 
-impl Subscriber for Printer {
-    fn register_callsite(&self, _: &Metadata<'_>) -> Interest {
-        Interest::sometimes()
-    }
-
+impl Log for Printer {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
+        // Other libraries' records can quote a request, with its token.
+        metadata.target().starts_with("opweave")
             && (is_download(metadata)
-                || shown_level().is_none_or(|shown| describe(*metadata.level()).0 <= shown))
+                || shown_level().is_none_or(|shown| describe(metadata.level()).0 <= shown))
     }
 
-    fn event(&self, event: &Event<'_>) {
-        let mut message = String::new();
-        event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
+    fn log(&self, record: &Record<'_>) {
         // A download takes long enough to deserve a line at the default level.
-        if is_download(event.metadata()) && shows_notices() {
-            return line(format_args!("{message}"));
+        if is_download(record.metadata()) && shows_notices() {
+            line(*record.args());
+        } else if self.enabled(record.metadata()) {
+            self.print(record.level(), record.args().to_string());
         }
-        self.print(*event.metadata().level(), message);
     }
 
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1) // spans are never enabled
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
+    fn flush(&self) {}
 }
 
 fn is_download(metadata: &Metadata<'_>) -> bool {
-    metadata.target() == "opweave::hub" && *metadata.level() == Level::INFO
+    metadata.target() == "opweave::hub" && metadata.level() == Level::Info
 }

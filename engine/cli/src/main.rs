@@ -45,6 +45,12 @@ enum Command {
     New(new::Arguments),
     /// Shows what each operator says of itself
     Ops {
+        /// Lists only the operators that have one of these in their name, such as conv or text.
+        #[arg(value_name = "NAME")]
+        names: Vec<String>,
+        /// With --plugin, lists the built-in operators too
+        #[arg(long)]
+        all: bool,
         #[command(flatten)]
         plugins: Plugins,
         /// Prints JSON
@@ -100,9 +106,13 @@ fn execute(command: Command) -> Result<(), Failure> {
         Command::Bench(arguments) => return bench::bench(config, &arguments),
         Command::Show(arguments) => show::show(config, &arguments)?,
         Command::New(arguments) => new::new(&arguments)?,
-        Command::Ops { plugins, json } => {
+        Command::Ops { names, all, plugins, json } => {
             config.device = Device::Cpu; // listing needs no GPU
-            describe::operators(&plugins.engine(config)?.operators(), json)
+            let mut operators = plugins.engine(config)?.operators();
+            let hides_built_ins =
+                !all && !json && names.is_empty() && plugins.paths().next().is_some();
+            operators.retain(|operator| !hides_built_ins || operator.plugin.is_some());
+            describe::operators(&describe::select(operators, &names)?, json)
         }
         Command::Check(arguments) => return check::check(config, arguments),
         Command::Env { json } => describe::settings(&config.settings(), json),

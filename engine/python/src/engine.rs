@@ -1,5 +1,6 @@
 //! The engine of a process: its settings, its plugins, and planning.
 
+use std::ffi::OsString;
 use std::mem;
 use std::path::PathBuf;
 
@@ -8,39 +9,48 @@ use pyo3::prelude::*;
 
 use crate::error::OrRaise;
 use crate::predictor::Predictor;
-use crate::{mail, wait};
+use crate::{queue, wait};
 
 #[pyclass(frozen, module = "opweave._opweave")]
 pub(crate) struct Engine(opweave::Engine);
 
 #[pymethods]
 impl Engine {
-    /// Follows the environment, and loads `CUSTOM_OP_PATH`.
+    /// Follows the environment, and loads `CUSTOM_OP_PATH`. In a forked child it has the plugins of
+    /// `parent`.
     #[new]
-    fn new(py: Python<'_>) -> PyResult<Self> {
-        let mailbox = mail::open();
+    fn new(py: Python<'_>, parent: Option<&Self>) -> PyResult<Self> {
+        let queue = queue::open();
         // With the GIL, so that no Python thread changes the environment meanwhile.
         let config = Config::from_env().or_raise(py)?;
-        mailbox.set_level(config.log);
+        queue.set_level(config.log);
         let start = || {
             let engine = opweave::Engine::new(config)?;
+            if let Some(Self(parent)) = parent {
+                engine.inherit_plugins(parent);
+                if parent.config().custom_op_path == engine.config().custom_op_path {
+                    return Ok(Self(engine));
+                }
+            }
             // SAFETY: whoever starts the program vouches for the plugins in its environment.
             unsafe { engine.load_custom_op_path() }.map(|()| Self(engine))
         };
         py.detach(start).or_raise(py)
     }
 
+    /// Returns the options that must not be stored.
     fn load_plugin(
         &self,
         py: Python<'_>,
         path: PathBuf,
         options: Vec<(String, String)>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Vec<String>> {
         let options: Vec<_> = options.iter().map(|(name, value)| (&**name, &**value)).collect();
         // SAFETY: a program vouches for the plugins that it names, as for the modules it imports.
-        py.detach(|| unsafe { self.0.load_plugin_with(path, &options) }).or_raise(py)
+        py.detach(|| unsafe { self.0.load_plugin_and_list_secrets(&path, &options) }).or_raise(py)
     }
 
+    /// Also returns the files that the graph was read from.
     fn predictor(
         &self,
         py: Python<'_>,
@@ -48,14 +58,20 @@ impl Engine {
         math_threads: Option<usize>,
         device: Option<&str>,
         seed: u64,
-    ) -> PyResult<Predictor> {
+    ) -> PyResult<(Predictor, Vec<OsString>)> {
         let mut options = PredictorOptions::default();
-        (options.math_threads, options.seed) = (math_threads, seed);
+        (options.math_threads, options.seed, options.survives_fork) = (math_threads, seed, true);
         options.device = device.map(str::parse).transpose().or_raise(py)?;
         // It may be a download.
         let graph = wait::for_job(py, || Graph::load(graph))?.or_raise(py)?;
+        let files = graph.files().iter().map(OsString::from).collect();
         let planned = py.detach(|| self.0.predictor_with(graph, &options)).or_raise(py)?;
-        Ok(Predictor::new(planned))
+        Ok((Predictor::new(planned), files))
+    }
+
+    /// A predictor of the parent process, for this engine. `child` is the number of the fork.
+    fn inherit(&self, py: Python<'_>, predictor: &Predictor, child: u64) -> PyResult<Predictor> {
+        py.detach(|| predictor.planned.after_fork(&self.0, child)).or_raise(py).map(Predictor::new)
     }
 
     fn check_device(&self, py: Python<'_>, device: Option<&str>) -> PyResult<()> {

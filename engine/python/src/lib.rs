@@ -2,7 +2,7 @@
 //!
 //! Three rules keep it from deadlocking on the GIL, and from crashing as the interpreter exits:
 //!
-//! 1. No thread of the engine ever takes the GIL. What it has for Python goes through [`mail`].
+//! 1. No thread of the engine ever takes the GIL. What it has for Python goes through [`queue`].
 //! 2. Whatever may wait does so without the GIL.
 //! 3. NumPy, `logging` and users' objects are called by the package's Python code, and not from
 //!    here, since an exiting interpreter ends a daemon thread by unwinding its stack.
@@ -11,8 +11,8 @@
 
 mod engine;
 mod error;
-mod mail;
 mod predictor;
+mod queue;
 mod value;
 mod wait;
 
@@ -23,9 +23,9 @@ mod _opweave {
     #[pymodule_export]
     use crate::error::{Error, invalid_input};
     #[pymodule_export]
-    use crate::mail::{close_log, next_record};
-    #[pymodule_export]
     use crate::predictor::Predictor;
+    #[pymodule_export]
+    use crate::queue::{close_log, next_record};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

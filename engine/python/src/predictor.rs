@@ -36,7 +36,7 @@ enum Size<'a> {
 
 #[pyclass(frozen, module = "opweave._opweave")]
 pub(crate) struct Predictor {
-    planned: ManuallyDrop<opweave::Predictor>,
+    pub(crate) planned: ManuallyDrop<opweave::Predictor>,
     process: u32,
     never_waits: bool,
     /// Runs with fewer bytes of input than this are expected to be quick.

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule};
 
 use crate::error::OrRaise;
-use crate::mail;
+use crate::queue;
 
 /// The names of capsules that no consumer has taken.
 const VERSIONED: &CStr = c"dltensor_versioned";
@@ -31,7 +31,7 @@ pub(crate) enum Value<'py> {
 pub(crate) struct Loan(Option<Py<PyCapsule>>);
 
 impl Loan {
-    /// Releases the capsule here and now, unless the engine or an output still has the elements.
+    /// Releases the capsule here and now, unless an operator still has the elements.
     pub(crate) fn end(self: Arc<Self>, _: Python<'_>) {
         drop(Arc::into_inner(self).and_then(|mut loan| loan.0.take()));
     }
@@ -39,7 +39,7 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|capsule| mail::release(capsule.into_any()));
+        self.0.take().into_iter().for_each(|capsule| queue::release(capsule.into_any()));
     }
 }
 

@@ -81,23 +81,15 @@ def check_an_error() -> None:
 
 
 if __name__ == "__main__":
-    assert Path("~/ray_bootstrap_config.yaml").expanduser().exists()
-    assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    # Checked before anything starts. The example must have seen to these.
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+    assert not ray._common.usage.usage_lib.usage_stats_enabled()
     # The paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        ray.init(
-            address="local",
-            num_cpus=3,
-            num_gpus=0,
-            resources={"TPU": 0},
-            object_store_memory=200 << 20,
-            include_dashboard=False,
-            _temp_dir=folder,
-        )
-        try:
+        options = {"num_cpus": 3, "num_gpus": 0, "object_store_memory": 200 << 20}
+        with embed_on_ray.cluster(_temp_dir=folder, **options):
             assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
+            assert Path("~/ray_bootstrap_config.yaml").expanduser().exists()
             check_the_example()
             check_a_kill()
             check_an_error()
-        finally:
-            ray.shutdown()

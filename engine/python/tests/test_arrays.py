@@ -162,9 +162,10 @@ def test_only_an_output_that_shares_nothing_is_writable() -> None:
     x = np.ones(2, "f4")
     for _ in range(100):
         outputs = model.run({"x": x})
-        assert [name for name, array in outputs.items() if array.flags.writeable] == ["own"]
+        writable = [name for name, array in outputs.items() if array.flags.writeable]
+        assert writable == ["own", "input"]
         assert list(outputs["own"]) == [2, 3]
-        outputs["own"][:] = 0
+        outputs["own"][:] = outputs["input"][:] = 0
     with pytest.raises(ValueError, match="WRITEABLE"):
         outputs["weight"].flags.writeable = True
     assert list(x) == [1, 1]
@@ -190,11 +191,13 @@ def test_an_input_is_let_go_when_the_run_returns() -> None:
     assert sys.getrefcount(x) == before
 
 
-def test_an_output_keeps_the_input_that_it_shares() -> None:
-    x = np.arange(3, dtype="f4")
-    y, input_alive = echo(x), weakref.ref(x)
-    assert address(y) == address(x)
+@pytest.mark.parametrize("op", ["Identity", "Flatten"])
+def test_an_output_never_shares_the_buffer_of_an_input(op: str) -> None:
+    model, x, kept = predictor(unary(op)), np.zeros((1, 1), "f4"), []
+    for number in range(3):
+        x[:] = number
+        kept.append(model.run({"x": x})["y"])
+    assert [y.item() for y in kept] == [0, 1, 2]
+    input_alive = weakref.ref(x)
     del x
-    assert input_alive() is not None
-    del y
     eventually(lambda: input_alive() is None)

@@ -126,3 +126,8 @@ def test_a_wrong_call_is_named_and_does_no_harm() -> None:
         negate.run({"x": 1}, timeout=-1)
     for timeout in 1e3, 1e19, float("inf"):
         assert negate.run({"x": 1}, timeout=timeout)["y"] == -1
+
+
+def test_a_model_in_memory_is_refused_clearly() -> None:
+    with pytest.raises(TypeError, match="must be the path of a .onnx or .toml file, not bytes"):
+        opweave.Predictor(b"\x08\x07")  # type: ignore[arg-type]

@@ -153,3 +153,68 @@ def test_exit_is_clean_while_threads_run_log_and_fail(attempt: int, engine_type:
         started.wait()
     """
     assert program(code, OPWEAVE_ENGINE_TYPE=engine_type).stderr == ""
+
+
+def test_a_forked_child_has_its_parents_model_and_code_whatever_became_of_their_files() -> None:
+    program("""
+        import shutil
+        shutil.copy(PROBE, "probe.so")
+        file = Path(pipeline(unary("probe.Identity")))
+        model = opweave.Predictor(file, ["probe.so"])
+        for change in lambda: os.replace(pipeline(unary("Neg")), file), file.unlink:
+            change()
+            if os.fork() == 0:
+                Path("probe.so").unlink(missing_ok=True)
+                os._exit(int(model.run({"x": 3})["y"] != 3))
+            assert os.wait()[1] == 0
+    """)
+
+
+def test_forked_children_draw_different_numbers() -> None:
+    printed = program("""
+        model = predictor('''
+            inputs.x.type = "f32"
+            constants.on = { type = "bool", value = true }
+            nodes.y = { op = "Dropout", inputs = ["x", "", "on"], outputs = 1 }
+        ''')
+        for _ in range(3):
+            if os.fork() == 0:
+                print(model.run({"x": [1] * 64})["y"].tolist(), flush=True)
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """)
+    assert len(set(printed.stdout.splitlines())) == 3
+
+
+@pytest.mark.parametrize("changes_first", [False, True])
+def test_a_pickle_whose_files_have_changed_is_refused(changes_first: bool) -> None:
+    inner = Path(pipeline(unary("Neg")))
+    model = predictor(f'inputs.x.type = "f32"\nnodes.y = {{ model = "{inner}", inputs = ["x"] }}')
+    pickled = b"" if changes_first else pickle.dumps(model)
+    os.replace(pipeline(unary("Abs")), inner)
+    with fails("invalid_input", f"{inner} has changed"):
+        pickle.loads(pickled or pickle.dumps(model)).run({"x": 1})
+
+
+@pytest.mark.parametrize(
+    ("option", "secret"), [("whisper", "hunter2"), ("greeting", "redis://:hunter2@localhost")]
+)
+def test_a_pickle_holds_no_secret(option: str, secret: str) -> None:
+    make = """
+        import pickle
+        plugin = WITNESS, {os.environ["OPTION"]: os.environ["VALUE"]}
+        model = opweave.Predictor(pipeline(nullary("witness.Greet")), [plugin])
+        Path("pickle").write_bytes(pickle.dumps(model))
+        assert pickle.loads(pickle.dumps(model)).run({})["y"].item() == os.environ["SECRET"]
+    """
+    use = """
+        import pickle
+        try:
+            print(pickle.loads(Path("pickle").read_bytes()).run({})["y"].item())
+        except opweave.Error as error:
+            print(error)
+    """
+    for value, expected in (secret, "give it as `env:NAME`"), ("env:SECRET", secret):
+        program(make, OPTION=option, VALUE=value, SECRET=secret)
+        assert b"hunter2" not in Path("pickle").read_bytes()
+        assert expected in program(use, SECRET=secret).stdout

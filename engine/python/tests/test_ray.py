@@ -16,17 +16,15 @@ def test_two_actors_give_the_result_of_one_process_also_if_one_is_killed(tmp_pat
     # This downloads the model if need be.
     opweave.Predictor(ROOT / "plugins/examples/text/pipeline.toml", plugins=[TEXT])
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    # Without this file Ray asks the clouds' metadata servers, even with usage statistics off.
+    # Should the example fail to provide this file, Ray must still ask no metadata server.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | {
         "HOME": str(tmp_path),
         "HF_HOME": os.environ.get("HF_HOME") or str(caches / "huggingface"),
         "HF_HUB_OFFLINE": "1",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # Despite its name: listen on loopback, and do not look for a route to the internet.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "PYTHONPATH": f"{ROOT}/engine/python/examples:{ROOT}/engine/python/tests",
     }
+    environment = {name: value for name, value in environment.items() if name[:4] != "RAY_"}
     trial = subprocess.run(["env", *ISOLATE, "true"], capture_output=True)
     command = [*(ISOLATE if trial.returncode == 0 else []), sys.executable, "-m", "on_ray"]
     subprocess.run(command, env=environment, check=True, timeout=900)

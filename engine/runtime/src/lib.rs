@@ -54,40 +54,30 @@
 
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
-mod call;
-#[doc(hidden)]
-pub mod check;
-mod config;
-mod cuda;
-mod dlpack;
-mod engine;
-mod error;
-mod formats;
+// The layers, of which each uses only those before it: base, tensor, graph, trace, device, operator,
+// plan, exec, api, io, tools. `tests/layers.rs` holds that.
+mod api;
+mod base;
+mod device;
+mod exec;
 mod graph;
-mod host;
-mod memory;
-mod named;
+mod io;
+mod operator;
 mod plan;
-mod plugin;
-mod predictor;
-mod profile;
-mod reader;
-mod run;
 mod tensor;
+mod tools;
+mod trace;
 
-pub use config::{Config, Device, EngineType, LogLevel, Setting};
-pub use dlpack::DLManagedTensorVersioned;
-pub use engine::Engine;
-pub use error::{Error, ErrorKind, Result};
-pub use formats::{DataOptions, OutputFile};
+pub use api::{Engine, Predictor, PredictorOptions, Reader, RunOptions};
+pub use base::{Config, Device, EngineType, Error, ErrorKind, LogLevel, Result, Setting};
+pub use exec::{Canceller, PendingRun};
 pub use graph::{Attr, Dim, Graph, Input, Node, ValueInfo};
-pub use named::Tensors;
-pub use opweave_plugin::{self, DType, Element, bf16, f16};
+pub use io::{DataOptions, OutputFile};
+pub use operator::{AttrInfo, OperatorInfo, PortInfo};
+pub use opweave_plugin;
 pub use opweave_scheduler::{self as scheduler, Priority};
 pub use plan::GraphInfo;
-pub use plugin::info::{AttrInfo, OperatorInfo, PortInfo};
-pub use predictor::{Predictor, PredictorOptions, RunOptions};
-pub use profile::{BenchOptions, BenchReport, OperatorTime};
-pub use reader::Reader;
-pub use run::{Canceller, PendingRun};
-pub use tensor::Tensor;
+pub use tensor::{DLManagedTensorVersioned, DType, Element, Tensor, Tensors, bf16, f16};
+pub use tools::bench::{BenchOptions, BenchReport, OperatorTime};
+#[doc(hidden)]
+pub use tools::check;

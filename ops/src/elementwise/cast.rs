@@ -27,7 +27,7 @@ fn operator() -> Operator {
                integer rounds towards zero and saturates, and NaN becomes 0.";
     let to = "The type, as ONNX numbers it: 1 is f32, 6 is i32, 7 is i64, 9 is bool.";
     onnx("Cast", doc)
-        .input(Port::new("input").doc("A tensor of any type."))
+        .input(Port::new("input").doc("A tensor of any type.").copied())
         .output(Port::new("output").doc("The converted tensor, in the same shape.").view())
         .attr(Attr::new::<i64>("to").doc(to))
         .infer(|node| node.infer_output(0, Some(Cast::new(node)?.to), node.input(0)?.shape()))

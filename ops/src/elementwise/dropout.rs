@@ -1,10 +1,10 @@
 //! `Dropout`, which outside training passes its input on.
 
-use opweave_plugin::{Attr, Call, DType, Error, Kernel, Node, Operator, Port, Result, ensure};
+use opweave_plugin::{Attr, Call, DType, Kernel, Node, Operator, Port, Result, ensure};
 use rand_mt::Mt;
 
 use crate::support::number::FLOATS;
-use crate::support::{check_scalar, infer_like_input, onnx, wide};
+use crate::support::{check_scalar, infer_like_input, wide};
 
 const BOOL_MASK_SINCE: i64 = 10;
 const TRAINING_SINCE: i64 = 12;
@@ -12,9 +12,13 @@ const TRAINING_SINCE: i64 = 12;
 pub(super) fn operators() -> [Operator; 2] {
     let ratio = "The share of elements to drop in training. Without it, a half.";
     let training = "Whether to drop elements, and scale up the others.";
-    let seed = "Training needs it. Every run then drops what NumPy's `RandomState(seed)` picks.";
+    let seed =
+        "Makes the first run drop what NumPy's `RandomState(seed)` picks. Later runs differ.";
     let operator = || {
-        onnx("Dropout", "Passes a tensor on, or in training replaces some elements by zero.")
+        Operator::new("", "Dropout")
+            .doc("Passes a tensor on, or in training replaces some elements by zero.")
+            .never_blocks()
+            .predictable()
             .input(Port::new("data").doc("A tensor of any shape.").types(FLOATS))
             .output(Port::new("output").doc("The result.").types(FLOATS).view())
             .output(Port::new("mask").doc("Which elements were kept.").optional())
@@ -22,8 +26,11 @@ pub(super) fn operators() -> [Operator; 2] {
             .cpu(Dropout::new)
     };
     [
-        operator().opsets(7..TRAINING_SINCE).attr(Attr::new::<Option<f32>>("ratio").doc(ratio)),
-        (operator().opsets(TRAINING_SINCE..))
+        operator()
+            .pure()
+            .opsets(7..TRAINING_SINCE)
+            .attr(Attr::new::<Option<f32>>("ratio").doc(ratio)),
+        (operator().random().opsets(TRAINING_SINCE..))
             .input(Port::new("ratio").doc(ratio).types(FLOATS).optional())
             .input(Port::new("training_mode").doc(training).types(&[DType::Bool]).optional())
             .attr(Attr::new::<Option<i64>>("seed").doc(seed)),
@@ -60,8 +67,12 @@ impl Dropout {
             (0.0..1.0).contains(&ratio),
             "in training, `ratio` must be from 0 to below 1, not {ratio}"
         );
-        let unseeded = || Error::unsupported("Dropout in training needs the attribute `seed`");
-        let mut random = Mt::new(self.seed.ok_or_else(unseeded)? as u32);
+        let halves = |seed: u64| [seed as u32, (seed >> 32) as u32];
+        let mut random = match (self.seed, call.run_seed()) {
+            (None, _) => Mt::new_with_key(halves(call.seed())),
+            (Some(own), 0) => Mt::new(own as u32),
+            (Some(own), run) => Mt::new_with_key([halves(own as u64), halves(run)].concat()),
+        };
         let (data, mut mask) = (wide::input::<f64>(call, 0)?, mask.iter_mut());
         wide::output(call, call.shape(0)?, |out| {
             for (out, x) in out.iter_mut().zip(data) {

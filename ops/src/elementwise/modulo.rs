@@ -39,6 +39,9 @@ struct Floored;
 impl Binary for Floored {
     fn apply<T: Number>(a: T, b: T) -> Option<T> {
         let (rest, zero) = (Truncated::apply(a, b)?, T::default());
-        Some(if rest != zero && (rest < zero) != (b < zero) { rest.add(b) } else { rest })
+        if rest == zero {
+            return Some(if b < zero { zero.neg() } else { zero }); // floats have two zeros
+        }
+        Some(if (rest < zero) != (b < zero) { rest.add(b) } else { rest })
     }
 }

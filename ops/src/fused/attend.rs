@@ -14,7 +14,7 @@ use crate::linalg::operand::{Right, pack_panel, panel_width};
 use crate::linalg::product::Product;
 use crate::linalg::tile::{Rows, columns};
 use crate::reduce::normalise;
-use crate::support::cpu::{Cpu, share};
+use crate::support::cpu::{Core, Cpu, share};
 use crate::support::shape;
 
 /// The most queries of a block.
@@ -115,11 +115,12 @@ impl Job<'_> {
         ]
         .map(|(rows, columns)| rows.saturating_mul(columns).saturating_add(15) / 16 * 16);
         let room = rooms.into_iter().fold(0, usize::saturating_add);
+        let core = cpu.core();
         cpu.for_each_with(batch * heads * parts, threads, room, &|task, mut room| {
             let rooms = rooms.map(|len| room.split_off_mut(..len).expect("`room` has counted it"));
             let (head, rows) = (task / parts, share(queries, parts, task % parts));
             // SAFETY: the output has the result's size, and no other task has these rows of this head.
-            unsafe { self.attend_head(level, [head / heads, head % heads], rows, rooms, out) }
+            unsafe { self.attend_head(core, [head / heads, head % heads], rows, rooms, out) }
         })
     }
 
@@ -127,17 +128,18 @@ impl Job<'_> {
     /// `out` is the whole output, and nothing else uses this part of it meanwhile.
     unsafe fn attend_head(
         &self,
-        level: Level,
+        core: Core<'_>,
         head: [usize; 2],
         rows: Range<usize>,
         [k, v, scores, q, sums]: [&mut [f32]; 5],
         out: &Output,
     ) -> Result<()> {
-        let (cpu, &Self { result: [.., width], depth, keys, scale, .. }) =
-            (Cpu::alone(level), self);
+        let (cpu, &Self { result: [.., width], depth, keys, scale, .. }) = (core.alone(), self);
+        let level = cpu.level;
         self.k.pack(level, head, [depth, keys], k);
         self.v.pack(level, head, [keys, width], v);
         for first in rows.clone().step_by(BLOCK) {
+            core.check()?;
             let count = BLOCK.min(rows.end - first);
             let (q, scores) = (&mut q[..count * depth], &mut scores[..count * keys]);
             dispatch!(level, _ => for (row, q) in (first..).zip(q.chunks_exact_mut(depth.max(1))) {

@@ -1,7 +1,9 @@
 //! `Dense`.
 
 use fearless_simd::dispatch;
-use opweave_plugin::{Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Result, ensure};
+use opweave_plugin::{
+    Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Result, Shared, ensure,
+};
 
 use super::epilogue::{self, Activation, Ending};
 use super::{port, private};
@@ -18,6 +20,7 @@ use crate::support::{gpu, known_shape, run_dims, wide};
 pub(super) fn operator() -> Operator {
     let dense =
         private("Dense", "Multiplies by a matrix, adds a bias and a residual, and activates.")
+            .uses_every_thread()
             .input(port("X", "Rows of K elements."))
             .input(port("W", "A K by N matrix.").rank(2))
             .input(port("B", "A bias for each of the N columns.").rank(1).optional())
@@ -55,7 +58,7 @@ fn output_shape(call: &Call<'_>, is_transposed: bool) -> Result<Sizes> {
 
 struct Dense {
     is_transposed: bool,
-    packed: Option<Block<f32>>,
+    packed: Option<Shared<Block<f32>>>,
     activation: Option<Activation>,
 }
 

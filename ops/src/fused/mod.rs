@@ -15,7 +15,7 @@ pub(crate) fn operators() -> Vec<Operator> {
 
 /// Starts the declaration of one.
 pub(crate) fn private(name: &str, doc: &str) -> Operator {
-    Operator::new("opweave.private", name).doc(doc).pure().never_blocks()
+    Operator::new("opweave.private", name).doc(doc).pure().never_blocks().predictable().costly()
 }
 
 pub(crate) fn port(name: &str, doc: &str) -> Port {

@@ -1,6 +1,8 @@
 //! `Gemm`.
 
-use opweave_plugin::{Attr, Block, Call, Dim, Kernel, Node, Operator, Port, Result, ensure};
+use opweave_plugin::{
+    Attr, Block, Call, Dim, Kernel, Node, Operator, Port, Result, Shared, ensure,
+};
 
 use super::cuda::Weights;
 use super::cuda::epilogue::Epilogue;
@@ -11,18 +13,29 @@ use super::product::{Factor, Product, product_shape, with_factor};
 use crate::movement::rearranged;
 use crate::support::cpu::Cpu;
 use crate::support::number::{NUMBERS, Number};
-use crate::support::shape::{self, Dims, Sizes};
+use crate::support::shape::{self, Dims, PerAxis, Sizes};
 use crate::support::walk::{Axis, Walk};
 use crate::support::{gpu, infer_shared_type, known_shape, onnx, run_dims, shared_type, wide};
 
-pub(super) fn operator() -> Operator {
+const ANY_RANK_SINCE: i64 = 29;
+
+pub(super) fn operators() -> [Operator; 2] {
+    [
+        operator(|port| port.rank(2)).opsets(7..ANY_RANK_SINCE),
+        operator(|port| port).opsets(ANY_RANK_SINCE..),
+    ]
+}
+
+/// `ranked` limits the rank of `A` and `Y`.
+fn operator(ranked: fn(Port) -> Port) -> Operator {
     let port = |name, doc| Port::new(name).doc(doc).types(NUMBERS);
     onnx("Gemm", "Computes `alpha` · A · B + `beta` · C for matrices. Integers wrap.")
-        .opsets(7..)
-        .input(port("A", "An M by K matrix, once `transA` has been applied.").rank(2))
+        .costly()
+        .uses_every_thread()
+        .input(ranked(port("A", "M by K, once `transA` has been applied.")))
         .input(port("B", "A K by N matrix, once `transB` has been applied.").rank(2))
         .input(port("C", "A tensor that broadcasts to M by N.").optional())
-        .output(port("Y", "An M by N matrix.").rank(2))
+        .output(ranked(port("Y", "M by N.")))
         .attr(Attr::new::<f64>("alpha").doc("The factor of the product.").default(1.0))
         .attr(Attr::new::<f64>("beta").doc("The factor of `C`, which 0 leaves out.").default(1.0))
         .attr(Attr::new::<bool>("transA").doc("Whether to transpose `A`.").default(false))
@@ -36,16 +49,18 @@ pub(super) fn operator() -> Operator {
 }
 
 fn infer(node: &Node<'_>) -> Result<()> {
-    let matrix = |index| known_shape(node, index).unwrap_or(&[Dim::UNKNOWN; 2]);
-    let shape = Gemm::new(node)?.shape([matrix(0), matrix(1)], known_shape(node, 2))?;
-    node.infer_output(0, infer_shared_type(node)?, Some(&shape))
+    let matrix = &[Dim::UNKNOWN; 2][..];
+    let a = known_shape(node, 0).or(Some(matrix).filter(|_| node.opset() < ANY_RANK_SINCE));
+    let (gemm, b) = (Gemm::new(node)?, known_shape(node, 1).unwrap_or(matrix));
+    let shape = a.map(|a| gemm.shape([a, b], known_shape(node, 2))).transpose()?;
+    node.infer_output(0, infer_shared_type(node)?, shape.as_deref())
 }
 
 struct Gemm {
     alpha: f64,
     beta: f64,
     transposes: [bool; 2],
-    packed: Option<Block<f32>>,
+    packed: Option<Shared<Block<f32>>>,
 }
 
 impl Gemm {
@@ -54,9 +69,13 @@ impl Gemm {
         Ok(Self { alpha: node.attr("alpha")?, beta: node.attr("beta")?, transposes, packed: None })
     }
 
-    /// The rows and columns of an operand as it is multiplied.
-    fn oriented<T: Copy>(&self, index: usize, shape: &[T]) -> [T; 2] {
-        if self.transposes[index] { [shape[1], shape[0]] } else { [shape[0], shape[1]] }
+    /// The axes of an operand as it is multiplied.
+    fn oriented<T: Copy>(&self, index: usize, axes: &[T]) -> PerAxis<T> {
+        let mut axes = PerAxis::from_slice(axes);
+        if let (true, [.., rows, columns]) = (self.transposes[index], &mut axes[..]) {
+            std::mem::swap(rows, columns);
+        }
+        axes
     }
 
     fn shape(&self, [a, b]: [&[Dim]; 2], c: Option<&[Dim]>) -> Result<Dims> {
@@ -70,13 +89,14 @@ impl Gemm {
     fn product(&self, call: &Call<'_>) -> Result<(Product, Sizes)> {
         let (a, b, c) = (call.shape(0)?, call.shape(1)?, run_dims(call, 2));
         let shape = shape::sizes(&self.shape([&shape::dims(a), &shape::dims(b)], c.as_deref())?)?;
-        Ok((Product::single(shape[0], self.oriented(0, a)[1], shape[1]), shape))
+        let (rows, b) = (shape[..shape.len() - 1].iter().product(), self.oriented(1, b));
+        Ok((Product::single(rows, b[0], b[1]), shape))
     }
 
     fn operand<'c, T: Number>(&self, call: &'c Call<'_>, index: usize) -> Result<&'c [T]> {
         let shape = call.shape(index)?;
-        let axes =
-            [Axis { size: shape[0], steps: [shape[1]] }, Axis { size: shape[1], steps: [1] }];
+        let axis = |at: usize| Axis { size: shape[at], steps: [shape[at + 1..].iter().product()] };
+        let axes: PerAxis<_> = (0..shape.len()).map(axis).collect();
         rearranged(Cpu::of(call), wide::input(call, index)?, Walk::new(self.oriented(index, &axes)))
     }
 
@@ -120,6 +140,9 @@ impl Kernel for Gemm {
 
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
     gpu::require_f32(node, 3)?;
+    if node.opset() >= ANY_RANK_SINCE && known_shape(node, 0).is_none_or(|a| a.len() != 2) {
+        return Err(gpu::takes_only("an `A` that is known to be a matrix"));
+    }
     let gemm = Gemm::new(node)?;
     let weights = Weights::new(node, gemm.transposes[1])?;
     Ok(move |call: &Call<'_>| {

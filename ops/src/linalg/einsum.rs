@@ -17,6 +17,7 @@ pub(super) fn operator() -> Operator {
     let example =
         Example::new().attr("equation", "ij,jk->ki").input([[1, 2]]).input([[3, 4], [5, 6]]);
     onnx("Einsum", doc)
+        .costly()
         .opsets(12..)
         .input(Port::new("Inputs").doc("Tensors of one type.").types(NUMBERS).variadic())
         .output(Port::new("Output").doc("The sums.").types(NUMBERS))

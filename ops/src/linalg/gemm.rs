@@ -16,7 +16,7 @@ use super::operand::{Left, Right, SLAB, pack_panel, panel_width, slab_depth};
 use super::product::Product;
 use super::strip::{compute_columns, compute_strip, dot};
 use super::tile::{self, MAX_COLUMNS, MAX_ROWS, Rows, Tile};
-use crate::support::cpu::{Cpu, share};
+use crate::support::cpu::{Core, Cpu, MOST_UNCHECKED, share};
 
 /// The slab of a wide B that is read where it lies: as many rows as the hardware reads ahead in.
 const THIN_SLAB: usize = 16;
@@ -70,16 +70,18 @@ pub(crate) fn multiply_then(
     let down = tasks.div_ceil(matrices * across).clamp(m.div_ceil(TASK_ROWS), m.div_ceil(MAX_ROWS));
     let (blocks, out) = (matrices * down * across, &Output::new(out));
     let tasks = if tasks == 1 { 1 } else { blocks };
+    let watched = Some(cpu.core()).filter(|_| work > MOST_UNCHECKED);
     cpu.for_each(tasks, &|task| {
         for index in share(blocks, tasks, task) {
             let (matrix, rows) = (index / across / down, share(m, down, index / across % down));
-            let block =
-                Block { product, matrix, rows, panels: share(panels, across, index % across) };
+            let panels = share(panels, across, index % across);
+            let block = Block { product, matrix, rows, panels, watched };
             // SAFETY: `out` has the product's size, and no two blocks overlap.
             dispatch!(level, simd => unsafe {
-                block.compute(simd, a, b, out);
+                block.compute(simd, a, b, out)?;
                 finish.inspect(|&finish| block.finish(tile::columns(simd), finish, out));
-            });
+                Result::<()>::Ok(())
+            })?;
         }
         Ok(())
     })
@@ -122,13 +124,21 @@ struct Block<'a> {
     matrix: usize,
     rows: Range<usize>,
     panels: Range<usize>,
+    /// For a product that takes long enough to be worth stopping.
+    watched: Option<Core<'a>>,
 }
 
 impl Block<'_> {
     /// # Safety
     /// `out` points at the whole result, and nothing else uses this rectangle meanwhile.
     #[inline(always)]
-    unsafe fn compute<S: Simd>(&self, simd: S, a: Left<'_>, b: Right<'_>, out: &Output) {
+    unsafe fn compute<S: Simd>(
+        &self,
+        simd: S,
+        a: Left<'_>,
+        b: Right<'_>,
+        out: &Output,
+    ) -> Result<()> {
         let (&Product { m, k, n, .. }, width) = (self.product, tile::columns(simd));
         let [left, right] = self.product.batch.offsets(self.matrix);
         // Rows far apart evict each other, so a wide B is packed if enough tiles will read it.
@@ -151,6 +161,7 @@ impl Block<'_> {
                 }
             };
             for panel in self.panels.clone() {
+                self.watched.map_or(Ok(()), Core::check)?;
                 let (column, mut ahead) = (panel * width, &a.first[..0]);
                 let b = match b {
                     Right::Packed(b) => {
@@ -192,6 +203,7 @@ impl Block<'_> {
                 }
             }
         }
+        Ok(())
     }
 
     /// # Safety

@@ -1,6 +1,6 @@
 //! `MatMul`.
 
-use opweave_plugin::{Block, Call, DType, Kernel, Node, Operator, Port, Result};
+use opweave_plugin::{Block, Call, DType, Kernel, Node, Operator, Port, Result, Shared};
 
 use super::cuda::Weights;
 use super::cuda::epilogue::Epilogue;
@@ -15,6 +15,8 @@ pub(super) fn operator() -> Operator {
     let doc = "Multiplies matrices, as NumPy's `matmul` does: the last two axes are the matrices, \
                and the others broadcast. Integers wrap.";
     onnx("MatMul", doc)
+        .costly()
+        .uses_every_thread()
         .input(Port::new("A").doc("M by K matrices, or a vector of K.").types(NUMBERS))
         .input(Port::new("B").doc("K by N matrices, or a vector of K.").types(NUMBERS))
         .output(Port::new("Y").doc("M by N matrices, less the axis of a vector.").types(NUMBERS))
@@ -31,11 +33,14 @@ fn infer(node: &Node<'_>) -> Result<()> {
 
 struct MatMul {
     /// A constant `B`, in the order in which the products read it.
-    packed: Option<Block<f32>>,
+    packed: Option<Shared<Block<f32>>>,
 }
 
 /// Packs and releases the second input if it is a constant that the tiles can multiply by.
-pub(crate) fn pack_constant(node: &Node<'_>, is_transposed: bool) -> Result<Option<Block<f32>>> {
+pub(crate) fn pack_constant(
+    node: &Node<'_>,
+    is_transposed: bool,
+) -> Result<Option<Shared<Block<f32>>>> {
     let constant = node.input(1)?.value().filter(|b| b.dtype() == DType::F32 && !b.is_empty());
     let Some((b, &[.., rows, columns])) = constant.map(|b| (b, b.shape())) else { return Ok(None) };
     let (k, n) = if is_transposed { (columns, rows) } else { (rows, columns) };
@@ -43,11 +48,15 @@ pub(crate) fn pack_constant(node: &Node<'_>, is_transposed: bool) -> Result<Opti
         return Ok(None);
     }
     let level = fearless_simd::Level::new();
-    let mut packed = node.block(operand::packed_len(level, b.len(), n))?;
-    match is_transposed {
-        true => operand::pack_transposed(level, b.data()?, k, &mut packed),
-        false => operand::pack(level, b.data()?, k, n, &mut packed),
-    }
+    let (len, b) = (operand::packed_len(level, b.len(), n), b.data()?);
+    let layout = if is_transposed { "transposed panels" } else { "panels" };
+    let packed = node.shared_block(1, layout, len, |packed| {
+        match is_transposed {
+            true => operand::pack_transposed(level, b, k, packed),
+            false => operand::pack(level, b, k, n, packed),
+        }
+        Ok(())
+    })?;
     node.release_input(1)?;
     Ok(Some(packed))
 }

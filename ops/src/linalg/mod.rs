@@ -15,5 +15,5 @@ pub(crate) mod tile;
 use opweave_plugin::Operator;
 
 pub(crate) fn operators() -> Vec<Operator> {
-    vec![affine::operator(), einsum::operator(), matmul::operator()]
+    affine::operators().into_iter().chain([einsum::operator(), matmul::operator()]).collect()
 }

@@ -12,7 +12,7 @@ pub(super) fn operator() -> Operator {
     let inputs = "Tensors of one type, whose shapes differ only along the axis.";
     onnx("Concat", "Joins tensors along one axis.")
         .opsets(4..)
-        .input(Port::new("inputs").doc(inputs).variadic())
+        .input(Port::new("inputs").doc(inputs).variadic().copied())
         .output(Port::new("concat_result").doc("The inputs, one after another."))
         .attr(Attr::new::<i64>("axis").doc("The axis to join along."))
         .infer(infer)

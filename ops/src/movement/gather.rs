@@ -14,7 +14,7 @@ use crate::support::{gpu, onnx};
 pub(super) fn operator() -> Operator {
     let indices = "Indices along the axis, in any shape. A negative one counts from the end.";
     onnx("Gather", "Picks slices along one axis by their indices.")
-        .input(Port::new("data").doc("A tensor of any type."))
+        .input(Port::new("data").doc("A tensor of any type.").copied())
         .input(Port::new("indices").doc(indices).types(INDICES).on_host())
         .output(Port::new("output").doc("The slices; the axes of `indices` replace `axis`."))
         .attr(Attr::new::<i64>("axis").doc("The axis to pick along.").default(0))

@@ -1,10 +1,12 @@
 //! `GatherND`, and the tuples of indices that it shares with `ScatterND`.
 
-use opweave_plugin::{Attr, Call, DType, Dim, Node, Operator, Port, Result, ensure};
+use opweave_plugin::{Attr, Call, Dim, Node, Operator, Port, Result, ensure};
 
 use super::Movement;
 use super::gather::{Picks, resolve};
+use crate::support::list::INDICES;
 use crate::support::shape::{self, Dims};
+use crate::support::wide;
 use crate::support::{known_shape, onnx};
 
 const BATCHES_SINCE: i64 = 12;
@@ -28,7 +30,7 @@ pub(super) fn operators() -> [Operator; 2] {
 
 pub(super) fn tuples_port() -> Port {
     let doc = "Along its last axis, indices for the first axes of `data`.";
-    Port::new("indices").doc(doc).types(&[DType::I64])
+    Port::new("indices").doc(doc).types(INDICES)
 }
 
 fn batch_axes(node: &Node<'_>) -> Result<usize> {
@@ -55,7 +57,7 @@ pub(super) fn slices_shape(data: &[Dim], indices: &[Dim], batches: usize) -> Res
 pub(super) fn slices<'c>(call: &'c Call<'_>, batches: usize) -> Result<Picks<'c, i64>> {
     let (data, indices) = (call.shape(0)?, call.input(1)?);
     let (outer, len) = indices.shape().split_at(indices.shape().len() - 1);
-    let (indices, len) = (indices.data::<i64>()?, len[0]);
+    let (indices, len) = (wide::input::<i64>(call, 1)?, len[0]);
     let (named, inner) = data.split_at(batches + len);
     let (width, per_batch) = (inner.iter().product(), outer[batches..].iter().product::<usize>());
     // Empty tuples of empty slices may be countless, and name nothing.

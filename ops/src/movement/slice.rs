@@ -18,7 +18,7 @@ pub(super) fn operators() -> [Operator; 2] {
     let steps = "The step on each axis, which may be negative. Without it, each is 1.";
     let operator = || {
         onnx("Slice", "Takes evenly spaced indices along some axes.")
-            .input(Port::new("data").doc("A tensor of any type."))
+            .input(Port::new("data").doc("A tensor of any type.").copied())
             .output(Port::new("output").doc("The chosen elements, with the same rank."))
             .infer(infer)
             .cpu(|node| {

@@ -14,6 +14,7 @@ pub(super) fn operator() -> Operator {
     let number =
         |name, default: f32| Attr::new::<f64>(name).doc("See the formula.").default(default);
     onnx("LRN", doc)
+        .costly()
         .input(Port::new("X").doc("A batch, channels and spatial axes.").types(FLOATS))
         .output(Port::new("Y").doc("The result, in the same type and shape.").types(FLOATS))
         .attr(number("alpha", 1e-4))

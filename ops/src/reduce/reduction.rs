@@ -106,7 +106,7 @@ impl Reduction {
     fn resolve(&self, input: &[Dim], axes: &[i64]) -> Result<(AxisSet, Dims)> {
         let reduced = match axes {
             [] if !self.noop_with_empty_axes => AxisSet::ALL,
-            _ => AxisSet::new(axes, input.len())?,
+            _ => AxisSet::with_repeats(axes, input.len())?,
         };
         let left =
             input.iter().enumerate().filter_map(|(axis, &dim)| match reduced.contains(axis) {
@@ -121,6 +121,8 @@ impl Reduction {
         let shape = match (data.shape(), axes.items()) {
             (None, _) => None,
             (Some(input), Some(axes)) => Some(self.resolve(input, axes)?.1),
+            // Of several, some may be the same.
+            (Some(_), None) if !self.keepdims && axes.len() > Some(1) => None,
             (Some(input), None) => self.rank(input, &axes).map(shape::unknown).transpose()?,
         };
         node.infer_output(0, data.dtype(), shape.as_deref())

@@ -1,10 +1,13 @@
 //! `Conv`.
 
 use fearless_simd::Level;
-use opweave_plugin::{Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Port, Result, ensure};
+use opweave_plugin::{
+    Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Port, Result, Shared, ensure,
+};
 
 use super::convolve::{Convolution, Epilogue};
 use super::window::{self, Window};
+use super::winograd::outliers;
 use super::{cuda, winograd};
 use crate::fused;
 use crate::fused::epilogue::{self, Activation, Ending};
@@ -22,6 +25,7 @@ pub(super) const SCALE: usize = 4;
 pub(super) fn operator() -> Operator {
     let doc = "Slides filters along any number of spatial axes, and sums products.";
     declare(onnx("Conv", doc), WEIGHTS, FLOATS)
+        .uses_every_thread()
         .infer(infer)
         .cpu(|node| Conv::new(node, false, None))
         .cuda(|node| cuda::Conv::new(node, CudaActivation::default()))
@@ -31,6 +35,7 @@ pub(super) fn operator() -> Operator {
 pub(crate) fn fused() -> Operator {
     let doc = "Convolves, scales, adds a bias and a residual, and activates.";
     epilogue::declare(declare(fused::private("Conv", doc), WEIGHTS, &[DType::F32]))
+        .uses_every_thread()
         .input(
             fused::port("scale", "A factor for each filter, before its bias.").rank(1).optional(),
         )
@@ -76,7 +81,7 @@ impl Filters {
     pub(super) fn new(node: &Node<'_>) -> Result<Self> {
         let groups: i64 = node.attr("group")?;
         ensure!(groups > 0, "`group` must be positive, not {groups}");
-        Ok(Self { window: Window::new(node, true)?, groups: groups as usize })
+        Ok(Self { window: Window::new(node)?, groups: groups as usize })
     }
 
     /// Checks all of the weights' shape that does not depend on the direction.
@@ -154,7 +159,9 @@ impl Method {
 struct Conv {
     filters: Filters,
     /// Constant weights, in the order in which their method reads them.
-    packed: Option<Block<f32>>,
+    packed: Option<Shared<Block<f32>>>,
+    /// For Winograd's method: the [gains](outliers::gains) of constant weights.
+    gains: Vec<f32>,
     allows_winograd: bool,
     activation: Option<Activation>,
 }
@@ -162,25 +169,30 @@ struct Conv {
 impl Conv {
     fn new(node: &Node<'_>, allows_winograd: bool, activation: Option<Activation>) -> Result<Self> {
         let (filters, level) = (Filters::new(node)?, Level::new());
+        let mut conv = Self { filters, packed: None, gains: vec![], allows_winograd, activation };
         let Some(w) = node.input(1)?.value().filter(|w| w.dtype() == DType::F32) else {
-            return Ok(Self { filters, packed: None, allows_winograd, activation });
+            return Ok(conv);
         };
-        let mut packed;
-        match Method::new(&filters, w.shape(), allows_winograd) {
-            Method::Direct => {
-                return Ok(Self { filters, packed: None, allows_winograd, activation });
-            }
+        let (shape, w) = (w.shape(), w.data()?);
+        conv.packed = Some(match Method::new(&conv.filters, shape, allows_winograd) {
+            Method::Direct => return Ok(conv),
             Method::Product { filters, depth } => {
-                packed = node.block(w.len())?;
-                operand::pack_left(w.data()?, filters, depth, &mut packed);
+                node.shared_block(1, &format!("slabs of {filters} filters"), w.len(), |packed| {
+                    operand::pack_left(w, filters, depth, packed);
+                    Ok(())
+                })?
             }
             Method::Winograd { filters, depth } => {
-                packed = node.block(operand::packed_len(level, w.len(), filters))?;
-                operand::pack_transposed(level, w.data()?, depth, &mut packed);
+                conv.gains = outliers::gains(w, depth);
+                let len = operand::packed_len(level, w.len(), filters);
+                node.shared_block(1, "panels of filters", len, |packed| {
+                    operand::pack_transposed(level, w, depth, packed);
+                    Ok(())
+                })?
             }
-        }
+        });
         node.release_input(1)?;
-        Ok(Self { filters, packed: Some(packed), allows_winograd, activation })
+        Ok(conv)
     }
 
     fn convolve(
@@ -200,8 +212,14 @@ impl Conv {
             (Method::Product { .. }, None) => {
                 conv.by_product(cpu, x, Left::Plain(w()?), epilogue, out)
             }
-            (Method::Winograd { .. }, Some(w)) => conv.by_winograd(cpu, x, w, epilogue, out),
+            (Method::Winograd { .. }, Some(w)) => match outliers::any(cpu, conv, x, &self.gains)? {
+                true => conv.by_unpacking(cpu, x, w, epilogue, out),
+                false => conv.by_winograd(cpu, x, w, epilogue, out),
+            },
             (Method::Winograd { filters, depth }, None) => {
+                if outliers::any(cpu, conv, x, &outliers::gains(w()?, depth))? {
+                    return conv.by_product(cpu, x, Left::Plain(w()?), epilogue, out);
+                }
                 let packed =
                     call.scratch(operand::packed_len(cpu.level, filters * depth, filters))?;
                 operand::pack_transposed(cpu.level, w()?, depth, packed);

@@ -135,6 +135,18 @@ impl Convolution {
         if winograd::convolve(cpu, self, input, packed, epilogue, out)? {
             return Ok(());
         }
+        self.by_unpacking(cpu, input, packed, epilogue, out)
+    }
+
+    /// Multiplies matrices, given the filters as [`by_winograd`](Self::by_winograd) takes them.
+    pub(super) fn by_unpacking(
+        &self,
+        cpu: Cpu<'_>,
+        input: &[f32],
+        packed: &[f32],
+        epilogue: Epilogue<'_, f32>,
+        out: &mut [f32],
+    ) -> Result<()> {
         let weights = cpu.scratch(self.filters * self.depth())?;
         operand::unpack_transposed(cpu.level, packed, self.depth(), weights);
         self.by_product(cpu, input, Left::Plain(weights), epilogue, out)

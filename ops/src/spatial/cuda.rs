@@ -119,7 +119,7 @@ fn pack(
     [filters, channels]: [usize; 2],
 ) -> Result<Packed> {
     let (taps, padded) = (w.len() / (groups * filters * channels), channels.next_multiple_of(4));
-    Packed::new(node, [groups * taps * padded, filters], |row, to| {
+    Packed::new(node, "patches", [groups * taps * padded, filters], |row, to| {
         let (group, tap, channel) = (row / padded / taps, row / padded % taps, row % padded);
         if channel < channels {
             let from = &w[(group * filters * channels + channel) * taps + tap..];

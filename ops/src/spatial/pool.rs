@@ -47,8 +47,8 @@ fn declare(
     kind: fn(&Node<'_>) -> Result<Kind>,
 ) -> Operator {
     let new = move |node: &Node<'_>| {
-        let mut window = Window::new(node, has_dilations)?;
-        window.rounds_up = node.opset() >= CEIL_MODE_SINCE && node.attr("ceil_mode")?;
+        let rounds_up = node.opset() >= CEIL_MODE_SINCE && node.attr("ceil_mode")?;
+        let window = Window::of_pool(node, has_dilations, rounds_up)?;
         Ok(Pool { window, kind: kind(node)? })
     };
     window::declare(onnx(name, doc), has_dilations)

@@ -66,6 +66,7 @@ fn fold<T: Number>(
     let len = window::product(slides, |slide| slide.output);
     if count > MOST_SPREAD_TAPS {
         for (position, out) in out.iter_mut().enumerate() {
+            cpu.core().check()?;
             *out = neutral;
             clipped(slides, position, &mut |offset| *out = combine(*out, input[offset]));
         }

@@ -22,6 +22,7 @@ pub(super) fn operators() -> [Operator; 3] {
     let scales = Port::new("scales").doc("A factor for each axis.").types(&[DType::F32]).on_host();
     let operator = || {
         onnx("Resize", "Changes the sizes of axes by sampling. Integers are rounded.")
+            .costly()
             .input(Port::new("X").doc("A tensor of numbers, or for `nearest` of any type."))
             .output(Port::new("Y").doc("The result, with the same rank."))
             .attr(text("mode", "`nearest`, `linear` or `cubic`.", "nearest"))

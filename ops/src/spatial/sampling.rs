@@ -47,6 +47,8 @@ impl Scaling {
     /// The position in the input for an index of the output, unless it is outside a cropped input.
     fn position(&self, index: usize) -> Option<f64> {
         let (x, input, exact) = (index as f64, self.input as f64, self.exact);
+        // Corners align with the output as it is, as in PyTorch and ONNX Runtime.
+        let last_output = self.output as f64 - 1.0;
         let centre = (x + 0.5) * input / exact;
         Some(match self.coordinates {
             _ if self.changes_nothing() => x,
@@ -56,11 +58,11 @@ impl Scaling {
                 input / 2.0 * (1.0 - self.output as f64 / exact) + centre - 0.5
             }
             Coordinates::HalfPixelForNearest => centre,
-            Coordinates::AlignCorners => x * (input - 1.0) / (exact - 1.0),
+            Coordinates::AlignCorners => x * (input - 1.0) / last_output,
             Coordinates::Asymmetric => x * input / exact,
             Coordinates::Crop => {
                 let ([start, end], last) = (self.region, input - 1.0);
-                let along = if self.output == 1 { 0.5 } else { x / (exact - 1.0) };
+                let along = if self.output == 1 { 0.5 } else { x / last_output };
                 let position = (start + along * (end - start)) * last;
                 return (0.0..=last).contains(&position).then_some(position);
             }
@@ -72,7 +74,12 @@ impl Scaling {
         // Scales are `f32`, so a position within their error of a half or a whole is meant as one.
         let position = self.position(index)?;
         let tie = (position * 2.0).round() / 2.0;
-        let position = if position as f32 == tie as f32 { tie } else { position };
+        let error = (position.abs() + 0.5) * f64::from(f32::EPSILON);
+        let is_meant = match self.exact.fract() {
+            0.0 => position as f32 == tie as f32,
+            _ => (position - tie).abs() <= error,
+        };
+        let position = if is_meant { tie } else { position };
         let rounded = match rounding {
             Rounding::HalfDown => (position - 0.5).ceil(),
             Rounding::HalfUp => (position + 0.5).floor(),

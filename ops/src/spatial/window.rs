@@ -14,6 +14,7 @@ pub(super) fn declare(operator: Operator, has_dilations: bool) -> Operator {
     let auto_pad = "`NOTSET` uses `pads`, and `VALID` none. `SAME_UPPER` and `SAME_LOWER` pad so \
                     that only strides change sizes, with an odd element at the end or the start.";
     let operator = operator
+        .costly()
         .attr(Attr::new::<String>("auto_pad").doc(auto_pad).default("NOTSET"))
         .attr(list("pads", "The padding before each spatial axis, and then after each."))
         .attr(list("strides", "The distance between windows on each axis. Without it, 1."));
@@ -50,18 +51,32 @@ pub(super) struct Window {
     pads: Option<Vec<usize>>,
     pub(super) padding: Padding,
     /// Whether a last window that overhangs the padding counts.
-    pub(super) rounds_up: bool,
+    rounds_up: bool,
+    is_pool: bool,
 }
 
 impl Window {
-    pub(super) fn new(node: &Node<'_>, has_dilations: bool) -> Result<Self> {
+    /// For a convolution.
+    pub(super) fn new(node: &Node<'_>) -> Result<Self> {
+        Self::read(node, true, false)
+    }
+
+    /// For a pool, whose `auto_pad` overrides `pads`.
+    pub(super) fn of_pool(node: &Node<'_>, has_dilations: bool, rounds_up: bool) -> Result<Self> {
+        Ok(Self { rounds_up, ..Self::read(node, has_dilations, true)? })
+    }
+
+    fn read(node: &Node<'_>, has_dilations: bool, is_pool: bool) -> Result<Self> {
         let paddings = [
             ("NOTSET", Padding::Given),
             ("VALID", Padding::None),
             ("SAME_UPPER", Padding::SameUpper),
             ("SAME_LOWER", Padding::SameLower),
         ];
-        let (padding, pads) = (choice(node, "auto_pad", &paddings)?, sizes(node, "pads", 0)?);
+        // Some exporters write an empty string for the default.
+        let is_unset = node.attr::<String>("auto_pad")?.is_empty();
+        let padding = if is_unset { Padding::Given } else { choice(node, "auto_pad", &paddings)? };
+        let pads = sizes(node, "pads", 0)?.filter(|_| !is_pool || padding == Padding::Given);
         let has_pads = pads.iter().flatten().any(|&pad| pad != 0);
         ensure!(padding == Padding::Given || !has_pads, "`pads` and `auto_pad` exclude each other");
         Ok(Self {
@@ -71,6 +86,7 @@ impl Window {
             pads,
             padding,
             rounds_up: false,
+            is_pool,
         })
     }
 
@@ -121,8 +137,14 @@ impl Window {
         let padded = input + slide.pads[0] + slide.pads[1];
         let overhang = if self.rounds_up { stride - 1 } else { 0 };
         slide.output = (padded + overhang).checked_sub(extent).map_or(0, |room| room / stride + 1);
+        let mut fits = slide.output > 0 || input == 0;
+        if !fits && self.is_pool {
+            // As ONNX Runtime's division does, this rounds the negative room towards zero.
+            let strides_short = (extent - padded) / stride;
+            (slide.output, fits) = (usize::from(strides_short == 0), strides_short <= 1);
+        }
         ensure!(
-            slide.output > 0 || input == 0,
+            fits,
             "a window of {extent} does not fit spatial axis {axis}, whose padded size is {padded}"
         );
         if self.rounds_up && slide.output > (input + slide.pads[0]).div_ceil(stride) {

@@ -4,12 +4,15 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use fearless_simd::Level;
-use opweave_plugin::{Call, Element, Result};
+use opweave_plugin::{Call, Cancellation, Element, Result};
 use smallvec::SmallVec;
 
 /// The least work that is worth handing to another thread: about 4 µs, in units of one vectorised
 /// addition's share for one element.
 const LEAST_WORK: usize = 32 * 1024;
+
+/// The most work between two checks for a cancellation: about a millisecond.
+pub(crate) const MOST_UNCHECKED: usize = 256 * LEAST_WORK;
 
 /// Several tasks for each thread let the others make up for one that starts late.
 const TASKS_PER_THREAD: usize = 4;
@@ -26,21 +29,41 @@ pub(crate) struct Cpu<'a> {
     threads: usize,
     /// Without a call, work is still divided for `threads`, but runs on this one.
     call: Option<&'a Call<'a>>,
+    cancellation: Option<Cancellation<'a>>,
+}
+
+/// The part of a [`Cpu`] that can go to another thread.
+#[derive(Clone, Copy)]
+pub(crate) struct Core<'a> {
+    level: Level,
+    cancellation: Option<Cancellation<'a>>,
+}
+
+impl<'a> Core<'a> {
+    /// What a task may use: its own thread, and no further memory.
+    pub(crate) fn alone(self) -> Cpu<'a> {
+        Cpu { level: self.level, threads: 1, call: None, cancellation: self.cancellation }
+    }
+
+    /// Fails once the run has been cancelled.
+    pub(crate) fn check(self) -> Result<()> {
+        self.cancellation.map_or(Ok(()), Cancellation::check)
+    }
 }
 
 impl<'a> Cpu<'a> {
     pub(crate) fn of(call: &'a Call<'a>) -> Self {
-        Self { level: Level::new(), threads: call.thread_budget(), call: Some(call) }
+        let cancellation = Some(call.cancellation());
+        Self { level: Level::new(), threads: call.thread_budget(), call: Some(call), cancellation }
     }
 
     #[cfg(test)]
     pub(crate) fn pretend(level: Level, threads: usize) -> Self {
-        Self { level, threads, call: None }
+        Self { level, threads, call: None, cancellation: None }
     }
 
-    /// What a task may use: its own thread, and no further memory.
-    pub(crate) fn alone(level: Level) -> Self {
-        Self { level, threads: 1, call: None }
+    pub(crate) fn core(self) -> Core<'a> {
+        Core { level: self.level, cancellation: self.cancellation }
     }
 
     /// Working memory with arbitrary values, which lives until the call ends.
@@ -91,7 +114,11 @@ impl<'a> Cpu<'a> {
             return Ok(());
         }
         let len = self.piece_len(data.len(), unit, cost);
-        let task = |index, piece: &mut [T]| task(index * len, piece);
+        let (core, is_long) = (self.core(), data.len().saturating_mul(cost) > MOST_UNCHECKED);
+        let task = |index, piece: &mut [T]| match is_long {
+            true => core.check().and_then(|()| task(index * len, piece)),
+            false => task(index * len, piece),
+        };
         match self.call {
             Some(call) if len < data.len() => call.parallel_chunks(data, len, task),
             _ => data.chunks_mut(len).enumerate().try_for_each(|(i, piece)| task(i, piece)),
@@ -99,7 +126,8 @@ impl<'a> Cpu<'a> {
     }
 
     fn piece_len(self, len: usize, unit: usize, cost: usize) -> usize {
-        len.div_ceil(self.tasks_for(len.saturating_mul(cost))).next_multiple_of(unit)
+        let work = len.saturating_mul(cost);
+        len.div_ceil(self.tasks_for(work).max(work / MOST_UNCHECKED)).next_multiple_of(unit)
     }
 
     /// Like [`split`](Self::split), and lends each task `room` elements of working memory.
@@ -126,7 +154,8 @@ impl<'a> Cpu<'a> {
         task: &IndexWithRoom<'_, R>,
     ) -> Result<()> {
         let tasks = if threads == 1 { 1 } else { count };
-        let rooms = Rooms::new(self, tasks, room)?;
+        let (rooms, core) = (Rooms::new(self, tasks, room)?, self.core());
+        let task = |index, room: &mut [R]| core.check().and_then(|()| task(index, room));
         self.for_each(tasks, &|first| {
             rooms.lend(|room| share(count, tasks, first).try_for_each(|index| task(index, room)))
         })
@@ -146,12 +175,12 @@ impl<'a> Cpu<'a> {
             let mut units = (start / unit..).zip(data.chunks_exact_mut(unit));
             units.try_for_each(|(index, data)| job(cpu, index, data, room))
         };
-        let (level, jobs) = (self.level, data.len() / unit);
+        let (core, jobs) = (self.core(), data.len() / unit);
         if jobs < self.threads * TASKS_PER_THREAD {
             return each(self, 0, data, self.scratch(room)?);
         }
         self.split_with(data, unit, cost, room, &|start, data, room| {
-            each(Cpu::alone(level), start, data, room)
+            each(core.alone(), start, data, room)
         })
     }
 }

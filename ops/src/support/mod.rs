@@ -18,7 +18,7 @@ pub(crate) type BoxedKernel = Box<dyn Fn(&Call<'_>) -> Result<()> + Send + Sync>
 
 /// Starts the declaration of a pure, never-blocking operator of ONNX's own domain.
 pub(crate) fn onnx(name: &str, doc: &str) -> Operator {
-    Operator::new("", name).doc(doc).pure().never_blocks()
+    Operator::new("", name).doc(doc).pure().never_blocks().predictable()
 }
 
 /// The element type that all inputs of a node must share, if that of any is known.

@@ -1,5 +1,6 @@
 //! Arithmetic and conversion for every numeric element type, and choosing among them at run time.
 
+use opweave_plugin::__private::{narrow, widen};
 use opweave_plugin::{DType, Element, bf16, f16};
 
 /// The floating-point types.
@@ -137,9 +138,33 @@ macro_rules! convert {
     )*};
 }
 
+/// The `f32` that rounds to the same 16-bit float as the number itself does.
+trait ToOdd {
+    fn to_odd(self) -> f32;
+}
+
+impl ToOdd for f64 {
+    #[inline(always)]
+    fn to_odd(self) -> f32 {
+        narrow(self)
+    }
+}
+
+impl ToOdd for i64 {
+    fn to_odd(self) -> f32 {
+        narrow(widen(self.into()))
+    }
+}
+
+impl ToOdd for u64 {
+    fn to_odd(self) -> f32 {
+        narrow(widen(self.into()))
+    }
+}
+
 convert! {
-    f16: Float, |x| f16::from_f64(x as _);
-    bf16: Float, |x| bf16::from_f64(x as _);
+    f16: Float, |x| f16::from_f32(x.to_odd());
+    bf16: Float, |x| bf16::from_f32(x.to_odd());
     f32: Float, |x| x as _;
     f64: Float, |x| x as _;
 }

@@ -136,6 +136,12 @@ impl AxisSet {
         Self(u64::MAX << axis)
     }
 
+    /// Like [`new`](Self::new), for operators to which naming an axis twice is naming it once.
+    pub(crate) fn with_repeats(axes: &[i64], rank: usize) -> Result<Self> {
+        check_rank(rank)?;
+        axes.iter().try_fold(Self(0), |set, &named| Ok(Self(set.0 | 1 << axis(named, rank)?)))
+    }
+
     pub(crate) fn new(axes: &[i64], rank: usize) -> Result<Self> {
         check_rank(rank)?;
         let mut set = Self(0);

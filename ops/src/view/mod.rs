@@ -42,7 +42,7 @@ impl View {
         new: fn(&Node<'_>) -> Result<Self>,
     ) -> Operator {
         onnx(name, doc)
-            .input(Port::new("data").doc("A tensor of any type."))
+            .input(Port::new("data").doc("A tensor of any type.").copied())
             .output(Port::new(output).doc("The same elements, without a copy.").view())
             .infer(move |node| new(node)?.infer(node))
             .cpu(new)

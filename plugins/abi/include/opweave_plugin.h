@@ -27,7 +27,7 @@
 #define OPWEAVE_ABI_MAJOR 1
 
 // Rises when something is added. Any two minor versions work together.
-#define OPWEAVE_ABI_MINOR 0
+#define OPWEAVE_ABI_MINOR 1
 
 // Signed integers of 8, 16, 32 or 64 bits.
 #define OPWEAVE_TYPE_INT 0
@@ -146,8 +146,15 @@
 // This output may be an input, or a view of one.
 #define OPWEAVE_PORT_HINT_VIEW 4
 
+// An output of this input's type holds only copies of the elements of inputs with this hint, and
+// their values do not decide which. The host can then follow shapes through a pure operator.
+#define OPWEAVE_PORT_HINT_COPIED 8
+
 // A node must set this attribute.
 #define OPWEAVE_ATTRIBUTE_REQUIRED 1
+
+// The string is usually a file's content, so a file's name in its place is a mistake.
+#define OPWEAVE_ATTRIBUTE_HINT_FILE 1
 
 // The kernel has no mutable state.
 #define OPWEAVE_STATE_NONE 0
@@ -168,6 +175,21 @@
 // The outputs depend only on the inputs and attributes, and there is no other effect. Only such
 // operators are folded, merged or removed.
 #define OPWEAVE_OPERATOR_HINT_PURE 2
+
+// Like pure, but the outputs also depend on the call's seeds. It is removed if unused, and never
+// folded.
+#define OPWEAVE_OPERATOR_HINT_RANDOM 4
+
+// A call's time follows from the sizes of its tensors, so small ones are quick; on CUDA it only
+// enqueues work. The host may then run it in sequence with nodes that it could overlap.
+#define OPWEAVE_OPERATOR_HINT_PREDICTABLE 8
+
+// Its work may grow with the product of its tensors' sizes, as a matrix multiplication's does.
+// The host is then more careful about folding it.
+#define OPWEAVE_OPERATOR_HINT_COSTLY 16
+
+// Given large constant weights, it keeps every thread of its budget busy.
+#define OPWEAVE_OPERATOR_HINT_USES_EVERY_THREAD 32
 
 // Memory that outlives a call. The plugin owns it, and frees it with `block_free`.
 typedef struct OpweaveBlock OpweaveBlock;
@@ -274,6 +296,8 @@ typedef struct {
   uint32_t flags;
   // The value for a node that does not set it, or zeros for none.
   OpweaveAttrValue default_value;
+  // Since 1.1. Attribute hints.
+  uint64_t hints;
 } OpweaveAttribute;
 
 // An attribute's name and value.
@@ -591,7 +615,7 @@ typedef struct {
   // In a source, which is an operator with ordered state and no inputs: says that there is no
   // more data, in place of setting the outputs. Any thread.
   void (*end_of_data)(OpweaveCall *call);
-  // Returns 1 once the run has been cancelled, else 0. Any thread.
+  // Returns 1 once the run has been cancelled, as it is at its deadline, else 0. Any thread.
   uint32_t (*is_cancelled)(OpweaveCall *call);
   // Has `notify` called exactly once, on any thread, before the call ends: with 1 as soon as the
   // run is cancelled, or else with 0 at the end. The call's end waits for it, so it must return
@@ -603,8 +627,25 @@ typedef struct {
                     void *context);
   // Returns the nanoseconds until the run's deadline, or all ones without one. Any thread.
   uint64_t (*time_left)(OpweaveCall *call);
-  // Returns a seed that differs between nodes and runs, and not with scheduling. Any thread.
+  // Returns a seed that differs between nodes, runs and clones of a predictor, and not with
+  // scheduling or optimisation. Any thread.
   uint64_t (*seed)(OpweaveCall *call);
+  // Since 1.1. Returns a seed that all nodes of a run share, for an operator that has a seed of
+  // its own. It is 0 in the first run of a predictor whose seed is 0. Any thread.
+  uint64_t (*run_seed)(OpweaveCall *call);
+  // Since 1.1. Like `option`, for a password or a key, which the host then never stores.
+  uint32_t (*secret_option)(OpweaveLoader *loader, OpweaveStr name, OpweaveStr *value);
+  // Since 1.1. In `create`: offers a filled block, which is never written again, to the plugin's
+  // later nodes that have the same constant input on the same device. `layout` names how it was
+  // made from that input. The plugin still frees its handle.
+  void (*block_share)(OpweaveNode *node, uint64_t input, OpweaveStr layout, OpweaveBlock *block);
+  // Since 1.1. In `create`: returns 1 and stores a new handle for a block that was offered for
+  // this constant and layout, or returns 0. The block lives until its last handle is freed.
+  uint32_t (*block_find)(OpweaveNode *node,
+                         uint64_t input,
+                         OpweaveStr layout,
+                         OpweaveBlock **block,
+                         void **data);
 } OpweaveHost;
 
 // The type of `opweave_plugin_init`, the one symbol that a plugin exports.

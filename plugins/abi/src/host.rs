@@ -252,7 +252,7 @@ pub struct Host {
     /// more data, in place of setting the outputs. Any thread.
     pub end_of_data: unsafe extern "C" fn(call: *mut Call),
 
-    /// Returns 1 once the run has been cancelled, else 0. Any thread.
+    /// Returns 1 once the run has been cancelled, as it is at its deadline, else 0. Any thread.
     pub is_cancelled: unsafe extern "C" fn(call: *mut Call) -> u32,
     /// Has `notify` called exactly once, on any thread, before the call ends: with 1 as soon as the
     /// run is cancelled, or else with 0 at the end. The call's end waits for it, so it must return
@@ -266,6 +266,27 @@ pub struct Host {
     ),
     /// Returns the nanoseconds until the run's deadline, or all ones without one. Any thread.
     pub time_left: unsafe extern "C" fn(call: *mut Call) -> u64,
-    /// Returns a seed that differs between nodes and runs, and not with scheduling. Any thread.
+    /// Returns a seed that differs between nodes, runs and clones of a predictor, and not with
+    /// scheduling or optimisation. Any thread.
     pub seed: unsafe extern "C" fn(call: *mut Call) -> u64,
+
+    /// Since 1.1. Returns a seed that all nodes of a run share, for an operator that has a seed of
+    /// its own. It is 0 in the first run of a predictor whose seed is 0. Any thread.
+    pub run_seed: unsafe extern "C" fn(call: *mut Call) -> u64,
+    /// Since 1.1. Like `option`, for a password or a key, which the host then never stores.
+    pub secret_option: unsafe extern "C" fn(loader: *mut Loader, name: Str, value: *mut Str) -> u32,
+    /// Since 1.1. In `create`: offers a filled block, which is never written again, to the plugin's
+    /// later nodes that have the same constant input on the same device. `layout` names how it was
+    /// made from that input. The plugin still frees its handle.
+    pub block_share:
+        unsafe extern "C" fn(node: *mut Node, input: u64, layout: Str, block: *mut Block),
+    /// Since 1.1. In `create`: returns 1 and stores a new handle for a block that was offered for
+    /// this constant and layout, or returns 0. The block lives until its last handle is freed.
+    pub block_find: unsafe extern "C" fn(
+        node: *mut Node,
+        input: u64,
+        layout: Str,
+        block: *mut *mut Block,
+        data: *mut *mut c_void,
+    ) -> u32,
 }

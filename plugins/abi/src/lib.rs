@@ -23,7 +23,7 @@ pub use operator::*;
 /// Differs between versions that cannot work together.
 pub const ABI_MAJOR: u32 = 1;
 /// Rises when something is added. Any two minor versions work together.
-pub const ABI_MINOR: u32 = 0;
+pub const ABI_MINOR: u32 = 1;
 
 /// The type of `opweave_plugin_init`, the one symbol that a plugin exports.
 ///

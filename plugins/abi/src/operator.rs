@@ -49,6 +49,9 @@ pub const PORT_HINT_STRIDED: u32 = 1;
 pub const PORT_HINT_REUSES_INPUT: u32 = 2;
 /// This output may be an input, or a view of one.
 pub const PORT_HINT_VIEW: u32 = 4;
+/// An output of this input's type holds only copies of the elements of inputs with this hint, and
+/// their values do not decide which. The host can then follow shapes through a pure operator.
+pub const PORT_HINT_COPIED: u32 = 8;
 
 /// An input or output of an operator. The host checks types and ranks before a kernel sees them.
 #[repr(C)]
@@ -75,6 +78,9 @@ pub struct Port {
 /// A node must set this attribute.
 pub const ATTRIBUTE_REQUIRED: u32 = 1;
 
+/// The string is usually a file's content, so a file's name in its place is a mistake.
+pub const ATTRIBUTE_HINT_FILE: u64 = 1;
+
 /// An attribute of an operator. The host refuses a node that sets an undeclared one.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -91,6 +97,8 @@ pub struct Attribute {
     pub flags: u32,
     /// The value for a node that does not set it, or zeros for none.
     pub default_value: AttrValue,
+    /// Since 1.1. Attribute hints.
+    pub hints: u64,
 }
 
 /// A call of an operator, for checking the plugin. The host copies it, tensors included.
@@ -226,6 +234,17 @@ pub const OPERATOR_HINT_NEVER_BLOCKS: u32 = 1;
 /// The outputs depend only on the inputs and attributes, and there is no other effect. Only such
 /// operators are folded, merged or removed.
 pub const OPERATOR_HINT_PURE: u32 = 2;
+/// Like pure, but the outputs also depend on the call's seeds. It is removed if unused, and never
+/// folded.
+pub const OPERATOR_HINT_RANDOM: u32 = 4;
+/// A call's time follows from the sizes of its tensors, so small ones are quick; on CUDA it only
+/// enqueues work. The host may then run it in sequence with nodes that it could overlap.
+pub const OPERATOR_HINT_PREDICTABLE: u32 = 8;
+/// Its work may grow with the product of its tensors' sizes, as a matrix multiplication's does.
+/// The host is then more careful about folding it.
+pub const OPERATOR_HINT_COSTLY: u32 = 16;
+/// Given large constant weights, it keeps every thread of its budget busy.
+pub const OPERATOR_HINT_USES_EVERY_THREAD: u32 = 32;
 
 /// An operator. The host copies all of it, except what the contexts point at.
 #[repr(C)]

@@ -55,7 +55,7 @@ layouts! {
         shutdown 64
     }
     Port 72 8 { size 0, name 8, doc 24, flags 40, hints 44, types 48, num_types 56, ranks 64 }
-    Attribute 72 8 { size 0, name 8, doc 24, kind 40, flags 44, default_value 48 }
+    Attribute 80 8 { size 0, name 8, doc 24, kind 40, flags 44, default_value 48, hints 72 }
     Example 64 8 {
         size 0, attrs 8, num_attrs 16, inputs 24, num_inputs 32, outputs 40, num_outputs 48,
         failure 56
@@ -78,14 +78,15 @@ layouts! {
         size 0, domain 8, name 24, opset 40, attrs 48, num_attrs 56, inputs 64, num_inputs 72,
         outputs 80, num_outputs 88
     }
-    Host 288 8 {
+    Host 320 8 {
         size 0, abi_major 8, abi_minor 12, describe_plugin 16, register_operator 24, option 32,
         session 40, extension 48, log 56, status_new 64, status_kind 72, status_message 80,
         status_free 88, infer_output 96, block_new 104, block_free 112, release_input 120,
         output 128, output_reuse 136, output_value 144, scratch 152, value_of_input 160,
         value_new 168, value_view 176, value_tensor 184, value_release 192, parallel_for 200,
         thread_budget 208, call_start 216, call_wait 224, defer 232, complete 240, end_of_data 248,
-        is_cancelled 256, on_cancel 264, time_left 272, seed 280
+        is_cancelled 256, on_cancel 264, time_left 272, seed 280, run_seed 288, secret_option 296,
+        block_share 304, block_find 312
     }
     Launch 88 8 {
         size 0, ptx 8, entry 24, grid 40, block 52, shared_bytes 64, params 72, num_params 80
@@ -94,7 +95,7 @@ layouts! {
 }
 
 constants! {
-    ABI_MAJOR 1, ABI_MINOR 0, MAX_RANK 32,
+    ABI_MAJOR 1, ABI_MINOR 1, MAX_RANK 32,
     TYPE_INT 0, TYPE_UINT 1, TYPE_FLOAT 2, TYPE_BFLOAT 4, TYPE_BOOL 6, TYPE_STRING 128,
     DEVICE_CPU 1, DEVICE_CUDA 2,
     ATTR_NONE 0, ATTR_INT 1, ATTR_FLOAT 2, ATTR_STRING 3, ATTR_TENSOR 4, ATTR_BOOL 5, ATTR_LIST 256,
@@ -103,10 +104,12 @@ constants! {
     ERROR_MISUSE 10,
     LOG_ERROR 1, LOG_WARN 2, LOG_INFO 3, LOG_DEBUG 4,
     PORT_OPTIONAL 1, PORT_VARIADIC 2, PORT_HOST 4, PORT_MUTATED 8, PORT_SHAPE_ONLY 16,
-    PORT_HINT_STRIDED 1, PORT_HINT_REUSES_INPUT 2, PORT_HINT_VIEW 4,
-    ATTRIBUTE_REQUIRED 1,
+    PORT_HINT_STRIDED 1, PORT_HINT_REUSES_INPUT 2, PORT_HINT_VIEW 4, PORT_HINT_COPIED 8,
+    ATTRIBUTE_REQUIRED 1, ATTRIBUTE_HINT_FILE 1,
     STATE_NONE 0, STATE_POOLED 1, STATE_ORDERED 2,
-    OPERATOR_FINISHES_LATER 1, OPERATOR_HINT_NEVER_BLOCKS 1, OPERATOR_HINT_PURE 2
+    OPERATOR_FINISHES_LATER 1, OPERATOR_HINT_NEVER_BLOCKS 1, OPERATOR_HINT_PURE 2,
+    OPERATOR_HINT_RANDOM 4, OPERATOR_HINT_PREDICTABLE 8, OPERATOR_HINT_COSTLY 16,
+    OPERATOR_HINT_USES_EVERY_THREAD 32
 }
 
 fn facts() -> impl Iterator<Item = Fact> {

@@ -1,12 +1,13 @@
 //! Declaring attributes.
 
 use std::ffi::c_void;
-use std::{fmt, ptr};
+use std::ptr;
 
 use opweave_abi as abi;
-use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
+use serde_core::de::DeserializeOwned;
 
-use crate::{Array, Node, Result, attr_serde};
+use crate::attr_serde::{self, Probed};
+use crate::{Array, Bytes, Node, Result};
 
 /// An attribute of an operator.
 #[derive(Clone, Debug)]
@@ -16,6 +17,7 @@ pub struct Attr {
     /// `None` if the Rust type has no counterpart; registering the operator then fails.
     pub(crate) kind: Option<u32>,
     pub(crate) required: bool,
+    pub(crate) is_file: bool,
     pub(crate) default: Option<AttrValue>,
 }
 
@@ -24,8 +26,9 @@ impl Attr {
     /// variants that implements `Deserialize`, or a `Vec` or array of these. A node must set it
     /// unless `T` is an `Option` or it has a default.
     pub fn new<T: DeserializeOwned>(name: &str) -> Self {
-        let (kind, optional) = attr_serde::kind_of::<T>();
-        Self { name: name.into(), doc: String::new(), kind, required: !optional, default: None }
+        let Probed { kind, optional, is_bytes: is_file } = attr_serde::kind_of::<T>();
+        let (name, doc) = (name.into(), String::new());
+        Self { name, doc, kind, required: !optional, is_file, default: None }
     }
 
     /// An optional attribute that holds a tensor.
@@ -55,34 +58,6 @@ pub trait Attributes: Sized {
 
     /// Reads a node's values.
     fn read(node: &Node<'_>) -> Result<Self>;
-}
-
-/// A string attribute that need not be text, such as the content of a file.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Bytes(pub Vec<u8>);
-
-impl<'de> Deserialize<'de> for Bytes {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor;
-
-        impl de::Visitor<'_> for Visitor {
-            type Value = Bytes;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a string or a file")
-            }
-
-            fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Bytes, E> {
-                Ok(Bytes(bytes.into()))
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Bytes, E> {
-                Ok(Bytes(text.into()))
-            }
-        }
-
-        deserializer.deserialize_byte_buf(Visitor)
-    }
 }
 
 /// A value for an attribute, made from a number, a `bool`, a string, an [`Array`], or an array or

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 
 use opweave_abi as abi;
-use serde::de::value::{Error, SeqDeserializer};
-use serde::de::{DeserializeOwned, Deserializer, Error as _, IntoDeserializer, Visitor};
-use serde::forward_to_deserialize_any;
+use serde_core::de::value::{Error, SeqDeserializer};
+use serde_core::de::{DeserializeOwned, Deserializer, Error as _, IntoDeserializer, Visitor};
+use serde_core::forward_to_deserialize_any;
 
 /// Deserializes a value.
 ///
@@ -110,11 +110,19 @@ impl IntoDeserializer<'_> for Reader<'_> {
     }
 }
 
-/// The attribute kind that `T` deserializes from, if there is one, and whether it is an `Option`.
-pub(crate) fn kind_of<T: DeserializeOwned>() -> (Option<u32>, bool) {
+/// Finds what `T` deserializes from.
+pub(crate) fn kind_of<T: DeserializeOwned>() -> Probed {
     let probe = Probe::default();
     let _ = T::deserialize(&probe); // stops with an error at the first element
-    (probe.kind.get(), probe.optional.get())
+    Probed { kind: probe.kind.get(), optional: probe.optional.get(), is_bytes: probe.bytes.get() }
+}
+
+/// What a Rust type asks for.
+pub(crate) struct Probed {
+    /// `None` if the type has no counterpart.
+    pub(crate) kind: Option<u32>,
+    pub(crate) optional: bool,
+    pub(crate) is_bytes: bool,
 }
 
 /// A deserializer without data, which notes what it is asked for.
@@ -123,6 +131,7 @@ struct Probe {
     kind: Cell<Option<u32>>,
     optional: Cell<bool>,
     list: Cell<bool>,
+    bytes: Cell<bool>,
 }
 
 impl Probe {
@@ -149,7 +158,15 @@ impl<'de> Deserializer<'de> for &Probe {
         ATTR_INT: deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64;
         ATTR_FLOAT: deserialize_f32 deserialize_f64;
         ATTR_STRING: deserialize_char deserialize_str deserialize_string;
-        ATTR_STRING: deserialize_bytes deserialize_byte_buf;
+    }
+
+    fn deserialize_bytes<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {
+        self.bytes.set(true);
+        self.stop(Some(abi::ATTR_STRING))
+    }
+
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_bytes(visitor)
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {
@@ -212,12 +229,16 @@ mod tests {
         unsafe { read(&Lowered::new(&value).raw) }.map_err(|error| error.to_string())
     }
 
+    fn kind_and_option<T: DeserializeOwned>() -> (Option<u32>, bool) {
+        (kind_of::<T>().kind, kind_of::<T>().optional)
+    }
+
     #[test]
     fn a_rust_type_decides_the_kind() {
-        assert_eq!(kind_of::<usize>(), (Some(abi::ATTR_INT), false));
-        assert_eq!(kind_of::<Option<Bytes>>(), (Some(abi::ATTR_STRING), true));
-        assert_eq!(kind_of::<[f32; 3]>(), (Some(abi::ATTR_FLOAT | abi::ATTR_LIST), false));
-        assert_eq!(kind_of::<Vec<Vec<i64>>>().0, None);
+        assert_eq!(kind_and_option::<usize>(), (Some(abi::ATTR_INT), false));
+        assert_eq!(kind_and_option::<Option<Bytes>>(), (Some(abi::ATTR_STRING), true));
+        assert_eq!(kind_and_option::<[f32; 3]>(), (Some(abi::ATTR_FLOAT | abi::ATTR_LIST), false));
+        assert_eq!(kind_of::<Vec<Vec<i64>>>().kind, None);
     }
 
     #[test]

@@ -269,6 +269,13 @@ impl<'a> Call<'a> {
         unsafe { (self.host.seed)(self.raw) }
     }
 
+    /// A seed that all nodes of the run share, to mix with a seed that the operator has of its own.
+    /// It is 0 in the first run of a predictor whose seed is 0.
+    pub fn run_seed(&self) -> u64 {
+        // SAFETY: a live handle.
+        unsafe { (self.host.run_seed)(self.raw) }
+    }
+
     /// The time until the run's deadline, if it has one.
     pub fn time_left(&self) -> Option<Duration> {
         // SAFETY: a live handle.

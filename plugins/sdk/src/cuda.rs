@@ -24,9 +24,9 @@ impl<T: Param, const N: usize> Param for [T; N] {}
 
 /// Constant memory on a CUDA device, counted against the engine's limit.
 pub struct DeviceBlock {
-    host: Host,
-    raw: *mut abi::Block,
-    data: DevicePtr,
+    pub(crate) host: Host,
+    pub(crate) raw: *mut abi::Block,
+    pub(crate) data: DevicePtr,
 }
 
 // SAFETY: the host never reads it, and it may be freed on any thread.

@@ -1,7 +1,7 @@
 //! Traits through which the macros take an author's items, so that a wrong one gets an error that
 //! says what to write.
 
-use serde::de::DeserializeOwned;
+use serde_core::de::DeserializeOwned;
 
 use crate::{Attr, AttrValue, Error, Node, Operator, Plugin, Result};
 

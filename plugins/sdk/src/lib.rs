@@ -39,29 +39,36 @@ mod attr_serde;
 mod boundary;
 mod buffer;
 mod call;
+mod cancellation;
 mod cuda;
 mod diagnostics;
 mod dtype;
 mod error;
 mod example;
+mod file;
 mod kernel;
 mod later;
 mod nested;
 mod node;
+mod older_host;
 mod operator;
 mod plugin;
+mod rounding;
+mod shared;
 mod tensor;
 pub mod testing;
 mod typed;
 
 pub use array::Array;
-pub use attr::{Attr, AttrValue, Attributes, Bytes};
+pub use attr::{Attr, AttrValue, Attributes};
 pub use buffer::{Buffer, Part};
 pub use call::{Call, Level};
+pub use cancellation::Cancellation;
 pub use cuda::{Cuda, DeviceBlock, DevicePtr, Launch, Param};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use example::Example;
+pub use file::{Bytes, FromFile, Parsed};
 pub use half::{bf16, f16};
 pub use kernel::{Device, Kernel, Sharing, StatefulKernel};
 pub use later::Completion;
@@ -70,6 +77,7 @@ pub use node::{Block, Dim, Known, Node};
 pub use operator::{Operator, Port};
 pub use opweave_plugin_macros::{Attributes, operator};
 pub use plugin::Plugin;
+pub use shared::Shared;
 pub use tensor::{Strings, TensorRef};
 pub use typed::{In, Out, Written};
 
@@ -81,6 +89,7 @@ pub mod __private {
     pub use crate::boundary::report_panics_as_errors;
     pub use crate::diagnostics::{DefaultValue, Export, Field, Returned};
     pub use crate::plugin::init;
+    pub use crate::rounding::{narrow, widen};
     pub use crate::typed::{Argument, Cursor};
 
     pub fn error_kind(code: i32) -> crate::ErrorKind {

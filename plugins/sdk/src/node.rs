@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use std::{fmt, slice};
 
 use opweave_abi as abi;
-use serde::de::DeserializeOwned;
+use serde_core::de::DeserializeOwned;
 
 use crate::boundary::Host;
 use crate::tensor::{fresh, rank};
@@ -173,9 +173,9 @@ impl<'a> Node<'a> {
 
 /// A slice in the engine's memory, aligned to 64 bytes and counted against its limit.
 pub struct Block<T> {
-    host: Host,
-    raw: *mut abi::Block,
-    data: NonNull<[T]>,
+    pub(crate) host: Host,
+    pub(crate) raw: *mut abi::Block,
+    pub(crate) data: NonNull<[T]>,
 }
 
 // SAFETY: it owns plain elements, like a `Box<[T]>`, and may be freed on any thread.

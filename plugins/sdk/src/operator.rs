@@ -74,6 +74,12 @@ impl Port {
         Self { hints: self.hints | abi::PORT_HINT_VIEW, ..self }
     }
 
+    /// Says that outputs of this input's type hold only copies of its elements, and of other such
+    /// inputs', whatever their values. The engine can then follow shapes through a pure operator.
+    pub fn copied(self) -> Self {
+        Self { hints: self.hints | abi::PORT_HINT_COPIED, ..self }
+    }
+
     fn flag(self, flag: u32) -> Self {
         Self { flags: self.flags | flag, ..self }
     }
@@ -195,6 +201,29 @@ impl Operator {
     /// Promises never to sleep, wait or do I/O. It then runs on the compute pool.
     pub fn never_blocks(self) -> Self {
         Self { hints: self.hints | abi::OPERATOR_HINT_NEVER_BLOCKS, ..self }
+    }
+
+    /// Promises what [`pure`](Self::pure) does, except that the outputs also depend on the
+    /// [seed](crate::Call::seed). The engine may then remove its nodes, but does not fold them.
+    pub fn random(self) -> Self {
+        Self { hints: self.hints | abi::OPERATOR_HINT_RANDOM, ..self }
+    }
+
+    /// Promises that a call's time follows from the sizes of its tensors. The engine may then run
+    /// it in sequence with other nodes, where waking another thread would cost more than it gains.
+    pub fn predictable(self) -> Self {
+        Self { hints: self.hints | abi::OPERATOR_HINT_PREDICTABLE, ..self }
+    }
+
+    /// Says that its work may grow with the product of its tensors' sizes, as that of a matrix
+    /// multiplication does. The engine then folds it only where they are small.
+    pub fn costly(self) -> Self {
+        Self { hints: self.hints | abi::OPERATOR_HINT_COSTLY, ..self }
+    }
+
+    /// Says that, given large constant weights, it keeps every thread of its budget busy.
+    pub fn uses_every_thread(self) -> Self {
+        Self { hints: self.hints | abi::OPERATOR_HINT_USES_EVERY_THREAD, ..self }
     }
 
     /// Lets its kernels [finish later](crate::Call::finish_later).

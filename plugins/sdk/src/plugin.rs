@@ -12,7 +12,7 @@ use crate::call::{Rights, bit};
 use crate::example::LoweredExample;
 use crate::kernel::{Binding, Context};
 use crate::operator::Infer;
-use crate::{Attr, Device, Error, Node, Operator, Port, Result};
+use crate::{Attr, Device, Error, Node, Operator, Port, Result, older_host};
 
 /// What lives from a plugin's set-up to its shutdown.
 struct Instance {
@@ -30,10 +30,21 @@ pub struct Plugin<'a> {
 impl Plugin<'_> {
     /// The embedder's value for an option. Loading fails if it gives one that is never asked for.
     pub fn option(&self, name: &str) -> Option<String> {
-        let mut value = text("");
+        self.read_option(name, false)
+    }
+
+    /// Like [`option`](Self::option), for a password or a key. The engine never stores its value,
+    /// so a Python predictor's pickle leaves it out.
+    pub fn secret_option(&self, name: &str) -> Option<String> {
+        self.read_option(name, true)
+    }
+
+    fn read_option(&self, name: &str, is_secret: bool) -> Option<String> {
+        let (host, mut value) = (self.instance.host, text(""));
+        let service = if is_secret { host.secret_option } else { host.option };
         // SAFETY: a live handle; the value is copied while the loader lives.
         unsafe {
-            let found = (self.instance.host.option)(self.loader, text(name), &mut value) != 0;
+            let found = service(self.loader, text(name), &mut value) != 0;
             found.then(|| String::from_utf8_lossy(value.as_bytes()).into_owned())
         }
     }
@@ -137,6 +148,7 @@ fn lower_attr(attr: &Attr, default: Option<&Lowered<'_>>) -> Result<abi::Attribu
         kind,
         flags: if attr.required { abi::ATTRIBUTE_REQUIRED } else { 0 },
         default_value: default.map_or(abi::AttrValue::NONE, |default| default.raw),
+        hints: if attr.is_file { abi::ATTRIBUTE_HINT_FILE } else { 0 },
     })
 }
 
@@ -171,7 +183,7 @@ pub unsafe fn init(
     setup: impl FnOnce(&mut Plugin<'_>) -> Result<()>,
 ) -> *mut abi::Status {
     // SAFETY: the table lives as long as the process.
-    let mut host = Host { table: unsafe { &*host }, link: ptr::null_mut() };
+    let mut host = Host { table: unsafe { older_host::complete(host) }, link: ptr::null_mut() };
     let instance = Box::into_raw(Box::new(Instance { host, contexts: vec![], hooks: vec![] }));
     let description = abi::Plugin {
         size: size_of::<abi::Plugin>() as u64,

@@ -44,9 +44,10 @@ fn the_report_has_latency_throughput_operators_and_the_peak() {
     assert_eq!(Trace::read(&folder.path().join("trace.json")).find("X", "Sleep").len(), 3);
 
     let text = opweave(folder.path(), "bench graph.toml --plugin probe.so --duration 0.001").1;
-    for part in ["p99 ", " runs/s (1 in ", "1 of 16 at the peak", "\nprobe.Sleep  1 ", "█"] {
+    for part in ["(one run)", " runs/s (1 in ", "1 of 16 at the peak", "\nprobe.Sleep  1 ", "█"] {
         assert!(text.contains(part), "{part}: {text}");
     }
+    assert!(!text.contains("p99"), "one run has no percentiles: {text}");
 }
 
 #[test]

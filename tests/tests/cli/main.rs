@@ -5,6 +5,7 @@ mod check;
 mod data;
 mod new;
 mod profile;
+mod refusals;
 mod run;
 mod show;
 

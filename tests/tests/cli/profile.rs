@@ -119,12 +119,14 @@ fn a_bad_place_is_refused_before_the_run() {
     let folder = folder();
     let graph = fs::read(folder.path().join("Fail.toml")).unwrap();
     fs::write(folder.path().join("weights.bin"), "precious").unwrap();
+    fs::write(folder.path().join("tokenizer.json"), "{}").unwrap();
     for (file, cause) in [
         ("absent/t.json", "cannot write the profile absent/t.json: No such file"),
         (".", "cannot write the profile .: it is not a regular file"),
         ("Fail.toml", "Fail.toml is read by this run, so the profile cannot go there"),
         ("two.npz", "two.npz is read by this run"),
         ("weights.bin", "weights.bin: it exists, and is not a trace"),
+        ("tokenizer.json", "tokenizer.json: it exists, and is not a trace"),
         ("./y.npz --output y.npz", "cannot be the same file"),
     ] {
         let line = format!("run Fail.toml --plugin probe.so --input x=two.npz --profile {file}");

@@ -40,7 +40,7 @@ fn a_later_minor_version_loads_unless_it_needs_something_unknown() {
             let error = load(engine, &compile(folder.path(), name, flags)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Unsupported);
             assert!(
-                [version, "1.0"]
+                [version, "1.1"]
                     .iter()
                     .all(|version| error.message().contains(&format!("version {version}")))
             );

@@ -2,19 +2,26 @@
 
 mod bench;
 mod budget;
+mod caches;
 mod calls;
 mod clones;
 mod common;
 mod containment;
 mod graphs;
+mod inference;
 mod loading;
 mod operators;
+mod ordering;
 mod passes;
 mod pending;
 mod pool;
+mod properties;
 mod readers;
 mod replacing;
+mod rounding;
+mod seeds;
 mod state;
+mod stopping;
 
 // `clones` and `readers` take these from the crate, since the CUDA tests run them with their own.
 use opweave_tests::{everywhere, threaded, with};

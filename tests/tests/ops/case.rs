@@ -29,6 +29,15 @@ pub(crate) struct Case {
 }
 
 impl Case {
+    /// Whether it removes several axes that an input lists. They may repeat, so only their values
+    /// tell the output's rank.
+    pub(crate) fn may_repeat_axes(&self) -> bool {
+        let drops = self.attrs.iter().any(|(name, value)| name == "keepdims" && *value == 0.into());
+        let axes = self.inputs.get(1).and_then(Option::as_ref);
+        (drops || self.operator == "Squeeze")
+            && axes.is_some_and(|axes| axes.shape().iter().product::<usize>() > 1)
+    }
+
     /// The node, named `node`, without its inputs.
     pub(crate) fn node(&self) -> Node {
         let node = Node::new("node", &self.operator).outputs(self.num_outputs());

@@ -209,7 +209,8 @@ fn every_version_of_every_operator_has_a_case() {
                 && opsets.contains(&case.opset.unwrap_or(i64::MAX))
         };
         assert!(cases.iter().any(covers), "{} has no case in {opsets:?}", operator.name);
-        assert!(operator.pure && operator.never_blocks, "{}", operator.name);
+        let is_random = operator.name == "Dropout" && operator.first_opset >= 12;
+        assert!(operator.pure != is_random && operator.never_blocks, "{}", operator.name);
     }
 }
 
@@ -246,7 +247,9 @@ impl Watcher {
         outputs: &[Tensor],
         complete: bool,
     ) -> Option<String> {
-        let knows_rank = complete && matches!(feed, Feed::KnownShape | Feed::Weights);
+        let sees_axes =
+            feed == Feed::Weights || feed == Feed::KnownShape && !case.may_repeat_axes();
+        let knows_rank = complete && sees_axes;
         let knows_sizes = complete && feed == Feed::Weights && !case.is_shaped_by_first_input();
         outputs.iter().enumerate().find_map(|(index, output)| {
             let watch = Node::new("watch", "test.Watch").inputs([result(index)]);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use opweave::OperatorTime;
+use opweave::{BenchReport, OperatorTime};
 use serde_json::{Value, json};
 
 use super::Measured;
@@ -14,6 +14,11 @@ const BAR_WIDTH: f64 = 24.0;
 
 /// A value of the swept setting, and what came of it.
 type Row<'a> = (&'a str, Result<Measured, Failure>);
+
+/// A percentile of the latency, unless too few runs make it just the slowest one.
+fn percentile(report: &BenchReport, at: f64) -> Option<String> {
+    (at == 100.0 || report.runs as f64 * (100.0 - at) >= 100.0).then(|| time(report.latency(at)))
+}
 
 impl Measured {
     fn per_second(&self, count: u64) -> f64 {
@@ -48,7 +53,11 @@ pub(super) fn one(measured: &Measured, as_json: bool) -> String {
         return format!("{:#}\n", measured.json());
     }
     let Measured { report, records, cap } = measured;
-    let latencies = PERCENTILES.map(|(name, at)| format!("{name} {}", time(report.latency(at))));
+    let shown = |&(name, at): &(&str, f64)| Some(format!("{name} {}", percentile(report, at)?));
+    let latencies: Vec<_> = match report.runs {
+        1 => vec![format!("{} (one run)", time(report.latency(100.0)))],
+        _ => PERCENTILES.iter().filter_map(shown).collect(),
+    };
     let rate = |count, unit| format!("{} {unit}/s", number(measured.per_second(count)));
     let records = records.map_or(String::new(), |count| rate(count, "records") + ", ");
     let (runs, elapsed) = (report.runs, time(report.elapsed));
@@ -99,7 +108,7 @@ pub(super) fn sweep(setting: &str, rows: &[Row<'_>], as_json: bool) -> String {
             Ok(row @ Measured { report, .. }) => {
                 let cells = vec![
                     time(report.latency(50.0)),
-                    time(report.latency(99.0)),
+                    percentile(report, 99.0).unwrap_or_else(|| "-".into()),
                     format!("{:.2}", report.busy_cores),
                     report.peak_custom_op_threads.to_string(),
                     number(row.throughput()),

@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import threading
-from contextlib import suppress
 
 from opweave import _log, _opweave
 
@@ -13,6 +12,11 @@ Options = dict[str, str]
 # Held while an engine is made, a plugin is loaded or a graph is planned anew.
 lock = threading.RLock()
 current: _opweave.Engine | None = None
+# The newest engine of a process that this one was forked from.
+_inherited: _opweave.Engine | None = None
+# Tells a forked child from its siblings, and from theirs.
+fork_number = 0
+_forks = 0
 # The options of each library that this process, or the one it was forked from, has loaded.
 _plugins: dict[str, Options] = {}
 
@@ -23,22 +27,28 @@ def get() -> _opweave.Engine:
     with lock:
         if current is None:
             try:
-                engine = _opweave.Engine()
+                current = _opweave.Engine(_inherited)
             finally:
                 _log.start()
-            for path, options in _plugins.items():
-                # A predictor that names it reports the failure, and others must not.
-                with suppress(_opweave.Error):
-                    engine.load_plugin(path, list(options.items()))
-            current = engine
         return current
 
 
-def load_plugin(path: str, options: Options) -> Options:
-    """Returns the options in effect, which are those of an earlier loading if none are given."""
+def load_plugin(path: str, options: Options, withheld: list[str]) -> tuple[Options, list[str]]:
+    """Returns the options in effect, and which of them are secrets.
+
+    Those of an earlier loading serve if none are given, or for those that a pickle has `withheld`.
+    """
     with lock:
-        get().load_plugin(path, list(options.items()))
-        return _plugins.setdefault(os.path.realpath(path), options)
+        earlier = _plugins.get(os.path.realpath(path), {})
+        if missing := [name for name in withheld if name not in earlier]:
+            raise _opweave.invalid_input(
+                f"the option `{missing[0]}` of {path} is a secret, which a pickle leaves out;"
+                " give it as `env:NAME`, to have it read from that environment variable"
+            )
+        options = options | {name: earlier[name] for name in withheld} or earlier
+        secrets = get().load_plugin(path, list(options.items()))
+        _plugins.setdefault(os.path.realpath(path), options)
+        return options, secrets
 
 
 def check_device(device: str | None = None) -> None:
@@ -60,10 +70,16 @@ def _write_profile() -> None:
         logging.getLogger("opweave").error("%s", error)
 
 
-def _forget_parent() -> None:
-    global current, lock
-    current, lock = None, threading.RLock()
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _leave_parent() -> None:
+    global _forks, _inherited, current, fork_number, lock
+    _inherited, current, lock = current or _inherited, None, threading.RLock()
+    fork_number, _forks = hash((fork_number, _forks)) % 2**64, 0
 
 
 atexit.register(_write_profile)
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(before=_count_fork, after_in_child=_leave_parent)

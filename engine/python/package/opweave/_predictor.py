@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from opweave import _engine, _opweave
 from opweave._arrays import DTYPES, SupportsDLPack, to_array, to_value
+from opweave._files import Files
 
 if TYPE_CHECKING:
     from opweave._opweave import _Description
@@ -32,7 +33,7 @@ class ValueInfo:
 
 
 class _Recipe(TypedDict):
-    """All that a pickle holds."""
+    """The arguments of a predictor."""
 
     graph: str
     plugins: list[tuple[str, _engine.Options]]
@@ -47,6 +48,11 @@ class Predictor:
     _recipe: _Recipe
     # With the engine that it is for. An unpickled predictor has neither until it is used.
     _planned: tuple[_opweave.Engine, _opweave.Predictor] | None = None
+    _files: Files | None = None
+    # For each plugin's path: the options that a pickle leaves out.
+    _secrets: Mapping[str, list[str]] = {}
+    # In a pickle: those of the files that it was made from.
+    _digests: list[str] | None = None
 
     def __init__(
         self,
@@ -68,6 +74,11 @@ class Predictor:
         """
         if isinstance(plugins, str | os.PathLike | Mapping):
             raise TypeError("plugins must be a list of paths, or of (path, options) pairs")
+        if not isinstance(graph, str | os.PathLike):
+            raise TypeError(
+                f"graph must be the path of a .onnx or .toml file, not {type(graph).__name__};"
+                " save a model that is in memory to a file first"
+            )
         graph = os.fspath(graph)
         pairs = (plugin if isinstance(plugin, tuple) else (plugin, {}) for plugin in plugins)
         self._recipe = _Recipe(
@@ -131,7 +142,16 @@ class Predictor:
 
     def __getstate__(self) -> dict[str, object]:
         # Unpickling reads no file: a `multiprocessing` pool would hang if that failed.
-        return {**vars(self), "_planned": None}
+        plugins = [
+            (path, {k: v for k, v in options.items() if k not in self._secrets.get(path, ())})
+            for path, options in self._recipe["plugins"]
+        ]
+        return vars(self) | {
+            "_recipe": self._recipe | {"plugins": plugins},
+            "_planned": None,
+            "_files": None,
+            "_digests": self._files.digests if self._files else self._digests,
+        }
 
     def __repr__(self) -> str:
         return f"<opweave.Predictor of {self._recipe['graph']}>"
@@ -140,22 +160,44 @@ class Predictor:
         if (native := self._planned_here()) is not None:
             return native
         with _engine.lock:
-            return self._planned_here() or self._plan()
+            return self._planned_here() or self._inherit() or self._plan()
 
     def _planned_here(self) -> _opweave.Predictor | None:
         planned = self._planned
         return planned[1] if planned and planned[0] is _engine.current else None
 
-    def _plan(self) -> _opweave.Predictor:
-        engine, recipe = _engine.get(), self._recipe
-        recipe["plugins"] = [
-            (path, _engine.load_plugin(path, options)) for path, options in recipe["plugins"]
-        ]
-        native = engine.predictor(
-            recipe["graph"], recipe["math_threads"], recipe["device"], recipe["seed"]
-        )
+    def _inherit(self) -> _opweave.Predictor | None:
+        """In a forked child: the parent's predictor, whatever has become of its files."""
+        if self._planned is None:
+            return None
+        engine, inherited = _engine.get(), self._planned[1]
+        try:
+            native = engine.inherit(inherited, _engine.fork_number)
+        except _opweave.Error:
+            self._load_plugins()  # One has failed to start here, and this raises the cause.
+            native = engine.inherit(inherited, _engine.fork_number)
         self._planned = engine, native
         return native
+
+    def _plan(self) -> _opweave.Predictor:
+        engine, recipe = _engine.get(), self._recipe
+        self._load_plugins()
+        native, paths = engine.predictor(
+            recipe["graph"], recipe["math_threads"], recipe["device"], recipe["seed"]
+        )
+        files = Files([*map(_absolute, paths), *(path for path, _ in recipe["plugins"])])
+        if self._digests is not None:
+            files.check(self._digests)
+        self._planned, self._files = (engine, native), files
+        return native
+
+    def _load_plugins(self) -> None:
+        plugins, secrets = [], {}
+        for path, given in self._recipe["plugins"]:
+            withheld = [name for name in self._secrets.get(path, ()) if name not in given]
+            options, secrets[path] = _engine.load_plugin(path, given, withheld)
+            plugins.append((path, options))
+        self._secrets, self._recipe["plugins"] = secrets, plugins
 
 
 def _absolute(path: _Path) -> str:

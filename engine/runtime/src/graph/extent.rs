@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Attr, Body, Graph, Node, Outputs};
-use crate::Result;
-use crate::error::ensure;
+use crate::base::{Result, ensure};
 
 pub(crate) const MOST_NODES: usize = 1_000_000;
 pub(crate) const DEEPEST: usize = 256;

@@ -1,18 +1,21 @@
 //! Graphs as users describe them: by names, and unchecked until a predictor is made.
 
+mod attr;
 pub(crate) mod extent;
-mod gaps;
 mod names;
+mod unsupported;
 mod value;
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-pub(crate) use self::gaps::Gaps;
+pub use self::attr::Attr;
 pub(crate) use self::names::{Names, Target};
+pub(crate) use self::unsupported::Unsupported;
 pub use self::value::{Dim, Input, ValueInfo};
-use crate::{DType, Device, Tensor};
+use crate::base::Device;
+use crate::tensor::{DType, Tensor};
 
 /// Inputs, constants and nodes, in any order, and the values to return.
 ///
@@ -40,7 +43,12 @@ pub struct Graph {
     pub(crate) outputs: Vec<(String, String)>,
     /// What a model's file says of its outputs, in their order. Nothing relies on it.
     pub(crate) declared: Vec<ValueInfo>,
-    pub(crate) gaps: Gaps,
+    pub(crate) unsupported: Unsupported,
+    /// Constants that a run may be given other values for, as ONNX lets an input have an initializer.
+    pub(crate) optional_inputs: Vec<Input>,
+    /// Whether sizes of one name may differ all the same, as they may in an ONNX file.
+    pub(crate) names_are_hints: bool,
+    pub(crate) files: Vec<PathBuf>,
 }
 
 impl Graph {
@@ -89,6 +97,12 @@ impl Graph {
     pub fn inputs(&self) -> &[Input] {
         &self.inputs
     }
+
+    /// The files that [`load`](Self::load) read it from.
+    #[doc(hidden)]
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
 }
 
 /// A use of an operator, or of a whole graph.
@@ -101,6 +115,8 @@ pub struct Node {
     /// `None` is the newest.
     pub(crate) opset: Option<i64>,
     pub(crate) attrs: BTreeMap<String, Attr>,
+    /// The attributes whose text, as a pipeline gave it, looks like the name of a file.
+    pub(crate) file_names: Vec<String>,
     /// The port, or `None` for the next position, and the value; an empty one omits the input.
     pub(crate) inputs: Vec<(Option<String>, String)>,
     pub(crate) outputs: Outputs,
@@ -173,85 +189,8 @@ impl Node {
     }
 
     pub(crate) fn with_body(name: &str, body: Body) -> Self {
-        let (opset, attrs, inputs, device) = Default::default();
-        Self { name: name.into(), body, opset, attrs, inputs, outputs: Outputs::Declared, device }
-    }
-}
-
-/// The value of an attribute. Integers also serve as floats, and 0 and 1 as booleans.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Attr {
-    /// A boolean.
-    Bool(bool),
-    /// An integer.
-    Int(i64),
-    /// A float.
-    Float(f64),
-    /// Text, or the content of a file.
-    String(Arc<[u8]>),
-    /// A tensor.
-    Tensor(Tensor),
-    /// A list of one of the others.
-    List(Vec<Attr>),
-}
-
-/// The value as a pipeline file would spell it, with long strings and lists cut short.
-impl fmt::Display for Attr {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Bool(bool) => write!(f, "{bool}"),
-            Self::Int(int) => write!(f, "{int}"),
-            // Most floats were written as f32, which reads better in its own precision.
-            &Self::Float(float) if f64::from(float as f32) == float => {
-                write!(f, "{:?}", float as f32)
-            }
-            Self::Float(float) => write!(f, "{float:?}"),
-            Self::String(bytes) if bytes.len() > 80 => {
-                write!(f, "a string of {} bytes", bytes.len())
-            }
-            Self::String(bytes) => write!(f, "{:?}", String::from_utf8_lossy(bytes)),
-            Self::Tensor(tensor) => write!(f, "a tensor of {tensor}"),
-            Self::List(values) if values.len() > 16 => {
-                write!(f, "a list of {} values", values.len())
-            }
-            Self::List(values) => {
-                write!(f, "[{}]", values.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
-            }
-        }
-    }
-}
-
-macro_rules! attr_from {
-    ($($rust:ty => $variant:ident $convert:expr;)*) => {$(
-        impl From<$rust> for Attr {
-            fn from(value: $rust) -> Self {
-                Self::$variant($convert(value))
-            }
-        }
-    )*};
-}
-
-attr_from! {
-    bool => Bool bool::from;
-    i32 => Int i64::from;
-    i64 => Int i64::from;
-    f32 => Float f64::from;
-    f64 => Float f64::from;
-    &str => String |text: &str| text.as_bytes().into();
-    String => String |text: String| text.into_bytes().into();
-    &[u8] => String Arc::from;
-    Tensor => Tensor Tensor::from;
-}
-
-impl<T: Into<Attr>> From<Vec<T>> for Attr {
-    fn from(values: Vec<T>) -> Self {
-        Self::List(values.into_iter().map(Into::into).collect())
-    }
-}
-
-impl<T: Into<Attr>, const N: usize> From<[T; N]> for Attr {
-    fn from(values: [T; N]) -> Self {
-        Vec::from(values).into()
+        let (opset, attrs, file_names, inputs, device) = Default::default();
+        let (name, outputs) = (name.into(), Outputs::Declared);
+        Self { name, body, opset, attrs, file_names, inputs, outputs, device }
     }
 }

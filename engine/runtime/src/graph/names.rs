@@ -3,16 +3,15 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Graph, Outputs};
-use crate::error::ensure;
-use crate::{Error, Result};
+use crate::base::{Error, Result, ensure};
 
 /// Where a value comes from. Each number is a position in one of the graph's lists.
 #[derive(Clone, Copy)]
 pub(crate) enum Target<'g> {
     Input(usize),
     Constant(usize),
-    /// An input or a constant that is one of the graph's [gaps](super::Gaps).
-    Gap,
+    /// An input or a constant that is [not supported](super::Unsupported).
+    Unsupported,
     /// A node, and one of its outputs.
     Position(usize, usize),
     Port(usize, &'g str),
@@ -37,8 +36,8 @@ impl<'g> Names<'g> {
         for (at, (name, _)) in graph.constants.iter().enumerate() {
             names.define(name, Target::Constant(at))?;
         }
-        for name in graph.gaps.inputs.iter().chain(&graph.gaps.constants) {
-            names.define(name, Target::Gap)?;
+        for name in graph.unsupported.inputs.iter().chain(&graph.unsupported.constants) {
+            names.define(name, Target::Unsupported)?;
         }
         for (at, node) in graph.nodes.iter().enumerate() {
             if let Outputs::Named(outputs) = &node.outputs {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::DType;
+use crate::tensor::DType;
 
 /// An input of a graph.
 #[derive(Clone, Debug)]

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::census::Census;
+use super::usage::Usage;
 use super::{Flat, infer, lower};
-use crate::host::RunSettings;
-use crate::plugin::info::full_name;
-use crate::{Dim, Engine, ErrorKind, Graph, Input, Result, Tensor, ValueInfo};
+use crate::base::{ErrorKind, Result};
+use crate::graph::{Dim, Graph, Input, ValueInfo};
+use crate::operator::host::PredictorSettings;
+use crate::operator::info::full_name;
+use crate::tensor::Tensor;
 
 /// A graph's description.
 #[derive(Clone, Debug)]
@@ -27,69 +29,50 @@ pub struct GraphInfo {
     pub unsupported: Vec<String>,
 }
 
-impl Engine {
-    /// Describes a graph. This works on one that the engine cannot run for lack of an operator or a
-    /// type, but not on one that is wrong in itself.
-    ///
-    /// ```
-    /// use opweave::{Config, DType, Engine, Graph, Node};
-    ///
-    /// let graph = Graph::new()
-    ///     .input("x", DType::F32, ["batch"])
-    ///     .node(Node::new("y", "Relu").inputs(["x"]))
-    ///     .node(Node::new("z", "my.Filter").inputs(["y"]))
-    ///     .output("y", "y");
-    /// let info = Engine::new(Config::default())?.describe(&graph)?;
-    /// assert_eq!(info.outputs[0].to_string(), "f32 [batch]");
-    /// assert_eq!(info.missing, ["`my.Filter` (no loaded plugin has the domain `my`)"]);
-    /// # Ok::<(), opweave::Error>(())
-    /// ```
-    pub fn describe(&self, graph: &Graph) -> Result<GraphInfo> {
-        let (census, settings) = (Census::of(graph)?, Arc::new(RunSettings::new(self, None)?));
-        let (catalog, mut unsupported) = (&settings.callees.catalog, census.gaps());
-        let unknown = |name: &String| ValueInfo { name: name.clone(), dtype: None, shape: None };
+pub(crate) fn describe(graph: &Graph, settings: &Arc<PredictorSettings>) -> Result<GraphInfo> {
+    let usage = Usage::of(graph)?;
+    let (catalog, mut unsupported) = (&settings.catalog, usage.unsupported());
+    let unknown = |name: &String| ValueInfo { name: name.clone(), dtype: None, shape: None };
 
-        let mut flat = lower::lower_supported(graph, catalog)?;
-        if let Err(error) = infer::infer_and_fold(&mut flat, &settings, [true; 2]) {
-            if error.kind() != ErrorKind::Unsupported {
-                return Err(error);
-            }
-            unsupported.push(error.to_string());
+    let mut flat = lower::lower_supported(graph, catalog, false)?;
+    if let Err(error) = infer::infer_and_fold(&mut flat, settings, [true; 2]) {
+        if error.kind() != ErrorKind::Unsupported {
+            return Err(error);
         }
-        let mut outputs = outputs(&flat, &graph.inputs);
-        for (output, declared) in outputs.iter_mut().zip(&graph.declared) {
-            output.dtype = output.dtype.or(declared.dtype);
-            output.shape = output.shape.take().or_else(|| declared.shape.clone());
-        }
-
-        let inputs = graph.inputs.iter().cloned();
-        let inputs = inputs.map(|Input { name, dtype, shape }| ValueInfo {
-            name,
-            dtype: Some(dtype),
-            shape,
-        });
-        let mut operators = BTreeMap::new();
-        for (&(domain, name, _), count) in &census.operators {
-            *operators.entry(full_name(domain, name)).or_default() += count;
-        }
-        let constants = census.graphs.iter().flat_map(|(_, graph)| &graph.constants);
-        Ok(GraphInfo {
-            inputs: inputs.chain(graph.gaps.inputs.iter().map(unknown)).collect(),
-            outputs,
-            operators,
-            weight_bytes: Tensor::distinct_bytes(constants.map(|(_, tensor)| tensor)),
-            missing: census.missing(catalog),
-            unsupported,
-        })
+        unsupported.push(error.to_string());
     }
+    let mut outputs = outputs(&flat, &graph.inputs, &graph.declared);
+    for (output, declared) in outputs.iter_mut().zip(&graph.declared) {
+        output.dtype = output.dtype.or(declared.dtype);
+        output.shape = output.shape.take().or_else(|| declared.shape.clone());
+    }
+
+    let inputs = graph.inputs.iter().cloned();
+    let inputs =
+        inputs.map(|Input { name, dtype, shape }| ValueInfo { name, dtype: Some(dtype), shape });
+    let mut operators = BTreeMap::new();
+    for (&(domain, name, _), count) in &usage.operators {
+        *operators.entry(full_name(domain, name)).or_default() += count;
+    }
+    let constants = usage.graphs.iter().flat_map(|(_, graph)| &graph.constants);
+    Ok(GraphInfo {
+        inputs: inputs.chain(graph.unsupported.inputs.iter().map(unknown)).collect(),
+        outputs,
+        operators,
+        weight_bytes: Tensor::distinct_bytes(constants.map(|(_, tensor)| tensor)),
+        missing: usage.missing(catalog),
+        unsupported,
+    })
 }
 
-/// What inference has found of the outputs, in terms of the sizes that the inputs name.
-pub(super) fn outputs(flat: &Flat, inputs: &[Input]) -> Vec<ValueInfo> {
+/// What inference has found of the outputs, in terms of the sizes that the inputs name. Where
+/// that leaves a size unknown, it has the name that the model has `declared`.
+pub(super) fn outputs(flat: &Flat, inputs: &[Input], declared: &[ValueInfo]) -> Vec<ValueInfo> {
     let sizes = inputs.iter().zip(&flat.values).flat_map(|(input, known)| {
         known.shape.iter().flatten().copied().zip(input.shape.iter().flatten())
     });
     let symbols: HashMap<_, _> = sizes.collect();
+    let names: Vec<_> = symbols.values().copied().collect();
     let dim = |&size: &i64| match usize::try_from(size) {
         Ok(size) => Dim::Fixed(size),
         Err(_) => symbols.get(&size).map_or(Dim::Any, |&dim| dim.clone()),
@@ -99,5 +82,15 @@ pub(super) fn outputs(flat: &Flat, inputs: &[Input]) -> Vec<ValueInfo> {
         let shape = known.shape.as_ref().map(|sizes| sizes.iter().map(dim).collect());
         ValueInfo { name: name.to_string(), dtype: known.dtype, shape }
     };
-    flat.outputs.iter().map(output).collect()
+    let mut outputs: Vec<_> = flat.outputs.iter().map(output).collect();
+    for (output, declared) in outputs.iter_mut().zip(declared) {
+        let shapes = output.shape.as_mut().zip(declared.shape.as_ref());
+        let shapes = shapes.filter(|(shape, declared)| shape.len() == declared.len());
+        for (dim, declared) in shapes.into_iter().flat_map(|(a, b)| a.iter_mut().zip(b)) {
+            if *dim == Dim::Any && names.contains(&declared) {
+                *dim = declared.clone();
+            }
+        }
+    }
+    outputs
 }

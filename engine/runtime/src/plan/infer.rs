@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use opweave_abi as abi;
 
-use super::allowance::Allowance;
+use super::folding::Folder;
 use super::sizes::Sizes;
 use super::{Expectation, Flat, FlatNode};
-use crate::error::ensure;
-use crate::host::{Caller, Kernel, Known, NodeSpec, Outputs, RunSettings};
-use crate::{Dim, Result};
+use crate::base::{Result, ensure};
+use crate::graph::Dim;
+use crate::operator::host::{
+    Caller, Kernel, Known, NodeSpec, Outputs, PredictorSettings, RunSettings,
+};
 
 pub(super) fn infer_and_fold(
     flat: &mut Flat,
-    folding: &Arc<RunSettings>,
+    folding: &Arc<PredictorSettings>,
     [folds, follows_sizes]: [bool; 2],
 ) -> Result<()> {
     let sizes = flat.values.iter().filter_map(|known| known.shape.as_ref()).flatten();
@@ -27,7 +29,7 @@ pub(super) fn infer_and_fold(
     };
     flat.values.iter_mut().for_each(&mut name_sizes);
     let mut sizes = Sizes::default();
-    let mut allowance = folds.then(|| Allowance::new(flat, folding));
+    let mut folder = folds.then(|| Folder::new(flat, folding));
     let mut expectations = std::mem::take(&mut flat.expectations).into_iter().peekable();
 
     for (position, mut node) in std::mem::take(&mut flat.nodes).into_iter().enumerate() {
@@ -35,7 +37,7 @@ pub(super) fn infer_and_fold(
             check(&expectation, &flat.values[expectation.value])?;
         }
         sizes.settle_reshape(&mut node, flat);
-        let visited = visit(&node, &flat.known_inputs(&node), folding, allowance.as_mut());
+        let visited = visit(&node, &flat.known_inputs(&node), folding, folder.as_mut());
         let (mut outputs, mut is_folded) = visited.map_err(|error| node.spec.blame(error))?;
         if follows_sizes
             && !is_folded
@@ -58,18 +60,16 @@ pub(super) fn infer_and_fold(
 fn visit(
     node: &FlatNode,
     inputs: &[Option<&Known>],
-    folding: &Arc<RunSettings>,
-    allowance: Option<&mut Allowance>,
+    folding: &Arc<PredictorSettings>,
+    folder: Option<&mut Folder>,
 ) -> Result<(Vec<Known>, bool)> {
     let (spec, operator) = (&node.spec, &node.spec.operator);
     let mut outputs = spec.infer(&folding.resources, inputs)?;
     let can_fold = is_removable(node)
-        && operator.info.never_blocks
-        && !operator.finishes_later
-        && operator.kernel(abi::DEVICE_CPU).is_some()
+        && operator.is_foldable()
         && inputs.iter().flatten().all(|input| input.constant.is_some());
-    if let Some(allowance) = allowance.filter(|_| can_fold)
-        && let Some(outputs) = allowance.evaluate(spec, inputs, &outputs)?
+    if let Some(folder) = folder.filter(|_| can_fold)
+        && let Some(outputs) = folder.evaluate(spec, inputs, &outputs)?
     {
         return Ok((outputs.into_iter().map(Known::constant).collect(), true));
     }
@@ -85,19 +85,19 @@ fn visit(
 pub(super) fn evaluate(
     spec: &NodeSpec,
     inputs: &[Option<&Known>],
-    settings: &Arc<RunSettings>,
+    settings: &Arc<PredictorSettings>,
 ) -> Result<Outputs> {
-    let (kernel, _) = Kernel::create(spec, settings, inputs, None)?;
+    let kernel = Arc::new(Kernel::create(spec, settings, inputs, None, None)?.0);
     let tensors = inputs.iter().map(|input| input.and_then(|input| input.constant.clone()));
     let states = kernel.new_states();
     kernel.call(
         tensors.collect(),
-        Caller { states: states.as_ref(), ..Caller::new(settings, None, 0) },
+        Caller { states: states.as_ref(), ..Caller::new(settings, RunSettings::default(), None) },
     )
 }
 
 fn is_removable(node: &FlatNode) -> bool {
-    node.spec.operator.info.pure && node.outputs.len() == node.spec.num_outputs
+    node.spec.operator.is_removable() && node.outputs.len() == node.spec.num_outputs
 }
 
 fn check(Expectation { model, input, .. }: &Expectation, known: &Known) -> Result<()> {
@@ -111,6 +111,27 @@ fn check(Expectation { model, input, .. }: &Expectation, known: &Known) -> Resul
         });
     ensure!(is_fine, "node `{model}`: input `{}` must be {input}, not {known}", input.name);
     Ok(())
+}
+
+/// Keeps each node that the graph needs as it was written, and whose inference is unproven. Passes may
+/// leave only its inferred sizes in use, and then its run is all that checks them.
+pub(super) fn keep_unproven(flat: &mut Flat) {
+    let mut is_needed = vec![false; flat.values.len()];
+    flat.outputs.iter().for_each(|&(_, value)| is_needed[value] = true);
+    for node in flat.nodes.iter_mut().rev() {
+        let stays = node.is_needed(&mut is_needed);
+        node.is_kept = stays && node.spec.operator.has_unproven_inference();
+    }
+}
+
+impl FlatNode {
+    /// Tells whether it must run, given the values that later nodes need, and adds to those.
+    fn is_needed(&self, needed: &mut [bool]) -> bool {
+        let stays =
+            self.is_kept || !is_removable(self) || self.outputs.iter().any(|&value| needed[value]);
+        self.inputs.iter().flatten().for_each(|&value| needed[value] |= stays);
+        stays
+    }
 }
 
 /// Removes the pure nodes that no output and no other node needs, and likewise the optional outputs
@@ -130,9 +151,7 @@ pub(super) fn remove_unused(flat: &mut Flat) {
             node.outputs.pop();
             node.spec.num_outputs -= 1;
         }
-        let stays = !is_removable(node) || node.outputs.iter().any(|&value| is_needed[value]);
-        node.inputs.iter().flatten().for_each(|&value| is_needed[value] |= stays);
-        stays
+        node.is_needed(&mut is_needed)
     });
     flat.nodes.reverse();
 }

@@ -6,46 +6,55 @@ use std::collections::{HashMap, HashSet};
 use opweave_abi as abi;
 use smallvec::SmallVec;
 
-use super::census::Census;
+use super::usage::Usage;
 use super::{Expectation, Flat, FlatNode, ValueId};
-use crate::error::{ensure, list};
-use crate::graph::{Body, Names, Outputs, Target};
-use crate::host::{Known, NodeSpec};
-use crate::plugin::{Catalog, attrs};
-use crate::tensor::check_rank;
-use crate::{Device, Dim, Error, Graph, Input, Node, Result};
+use crate::base::{Device, Error, Result, ensure, list};
+use crate::graph::{Attr, Body, Dim, Graph, Input, Names, Node, Outputs, Target};
+use crate::operator::host::{Known, NodeSpec};
+use crate::operator::{Catalog, attrs};
+use crate::tensor::{Tensor, check_rank};
 
-pub(super) fn lower(graph: &Graph, catalog: &Catalog) -> Result<Flat> {
-    Census::of(graph)?.check(catalog)?;
-    lower_supported(graph, catalog)
+pub(super) fn lower(graph: &Graph, catalog: &Catalog, feeds_optional: bool) -> Result<Flat> {
+    Usage::of(graph)?.check(catalog)?;
+    lower_supported(graph, catalog, feeds_optional)
 }
 
 /// Lowers what the engine supports of a graph that is within the limits. Nothing is known of the
 /// values that come from the rest.
-pub(super) fn lower_supported(graph: &Graph, catalog: &Catalog) -> Result<Flat> {
+pub(super) fn lower_supported(
+    graph: &Graph,
+    catalog: &Catalog,
+    feeds_optional: bool,
+) -> Result<Flat> {
     let mut lowering =
         Lowering { catalog, flat: Flat::default(), mutated: HashMap::new(), device: None };
     let mut symbols = HashMap::new();
-    for input in &graph.inputs {
-        let known = known_input(input, &mut symbols);
+    let optional = graph.optional_inputs.iter().filter(|_| feeds_optional);
+    for input in graph.inputs.iter().chain(optional) {
+        let known = known_input(input, Some(&mut symbols).filter(|_| !graph.names_are_hints));
         lowering.add_value(
             known.map_err(|error| error.context(format_args!("input `{}`", input.name)))?,
         );
     }
-    let outputs = lowering.graph(graph, "", (0..graph.inputs.len()).collect())?;
+    let inputs = (0..lowering.flat.values.len()).map(Some).collect();
+    let outputs = lowering.graph(graph, "", inputs)?;
     ensure!(!outputs.is_empty(), "the graph has no outputs");
     lowering.flat.outputs = outputs.into_iter().map(|(name, value)| (name.into(), value)).collect();
     Ok(lowering.flat)
 }
 
-fn known_input<'a>(input: &'a Input, symbols: &mut HashMap<&'a str, i64>) -> Result<Known> {
+/// Without `symbols`, a size's name says nothing.
+fn known_input<'a>(
+    input: &'a Input,
+    mut symbols: Option<&mut HashMap<&'a str, i64>>,
+) -> Result<Known> {
     check_rank(input.shape.as_ref().map_or(0, Vec::len))?;
     let mut size = |dim: &'a Dim| match dim {
         Dim::Fixed(size) => i64::try_from(*size).map_err(|_| Error::invalid("a size is too large")),
-        Dim::Named(name) => {
+        Dim::Named(name) => Ok(symbols.as_mut().map_or(-1, |symbols| {
             let unused = -2 - symbols.len() as i64;
-            Ok(*symbols.entry(name).or_insert(unused))
-        }
+            *symbols.entry(name).or_insert(unused)
+        })),
         Dim::Any => Ok(-1),
     };
     let shape = input
@@ -79,7 +88,7 @@ enum Ports<'g> {
 struct Values<'g> {
     names: Names<'g>,
     inputs: Vec<ValueId>,
-    first_constant: ValueId,
+    constants: Vec<ValueId>,
     /// Each node's outputs, once it has been lowered.
     nodes: Vec<Option<Ports<'g>>>,
 }
@@ -106,8 +115,8 @@ impl Lowering<'_> {
     fn value<'g>(&mut self, values: &Values<'g>, name: &'g str) -> Result<ValueId> {
         let value = match values.names.find(name)? {
             Target::Input(at) => values.inputs[at],
-            Target::Constant(at) => values.first_constant + at,
-            Target::Gap => self.add_value(Known::default()),
+            Target::Constant(at) => values.constants[at],
+            Target::Unsupported => self.add_value(Known::default()),
             Target::Position(node, at) => self.output(&values.nodes[node], name, None, Some(at))?,
             Target::Port(node, port) => {
                 self.output(&values.nodes[node], name, Some(port), port.parse().ok())?
@@ -146,17 +155,25 @@ impl Lowering<'_> {
     }
 
     /// Lowers a graph's nodes in their own order, except that each waits for those that it reads.
+    /// `given` has a value for each input, and then perhaps for some optional ones.
     fn graph<'g>(
         &mut self,
         graph: &'g Graph,
         prefix: &str,
-        inputs: Vec<ValueId>,
+        given: Vec<Option<ValueId>>,
     ) -> Result<Vec<(&'g str, ValueId)>> {
-        let (names, first_constant) = (Names::of(graph)?, self.flat.values.len());
-        let constants = graph.constants.iter().map(|(_, tensor)| Known::constant(tensor.clone()));
-        self.flat.values.extend(constants);
+        let names = Names::of(graph)?;
+        let constant = |(_, tensor): &(_, Tensor)| self.add_value(Known::constant(tensor.clone()));
+        let mut constants: Vec<_> = graph.constants.iter().map(constant).collect();
+        let (required, optional) = given.split_at(graph.inputs.len());
+        for (input, value) in graph.optional_inputs.iter().zip(optional) {
+            if let (Target::Constant(at), &Some(value)) = (names.find(&input.name)?, value) {
+                constants[at] = value;
+            }
+        }
+        let inputs = required.iter().flatten().copied().collect();
         let nodes = vec![None; graph.nodes.len()];
-        let mut values = Values { names, inputs, first_constant, nodes };
+        let mut values = Values { names, inputs, constants, nodes };
 
         let mut is_open = vec![false; graph.nodes.len()];
         // Each entry is a node, and how many of its inputs have been looked at.
@@ -176,7 +193,7 @@ impl Lowering<'_> {
                 let inputs = inputs.collect::<Result<_>>().map_err(in_node)?;
                 let outer = self.device;
                 self.device = node.device.or(outer);
-                values.nodes[at] = Some(match graph.gaps.nodes.contains(&at) {
+                values.nodes[at] = Some(match graph.unsupported.nodes.contains(&at) {
                     true => Ports::Unknown,
                     false => self.node(node, format!("{prefix}{}", node.name), inputs)?,
                 });
@@ -213,7 +230,7 @@ impl Lowering<'_> {
         values: Vec<Option<ValueId>>,
     ) -> Result<Ports<'g>> {
         match &node.body {
-            Body::Graph(model) if !model.gaps.inputs.is_empty() => Ok(Ports::Unknown),
+            Body::Graph(model) if !model.unsupported.inputs.is_empty() => Ok(Ports::Unknown),
             Body::Graph(model) => self.model(node, &name, model, values),
             Body::Operator { domain, name: operator } => {
                 let Some((operator, opset)) = self.catalog.get(domain, operator, node.opset) else {
@@ -238,7 +255,8 @@ impl Lowering<'_> {
                 outputs.push(changed);
             }
         }
-        self.flat.nodes.push(FlatNode { spec, inputs, outputs, device: self.device });
+        let (number, device) = (self.flat.nodes.len() as u64, self.device);
+        self.flat.nodes.push(FlatNode { spec, number, is_kept: false, inputs, outputs, device });
         Ports::Operator(self.flat.nodes.len() - 1)
     }
 
@@ -249,27 +267,29 @@ impl Lowering<'_> {
         model: &'g Graph,
         values: Vec<Option<ValueId>>,
     ) -> Result<Ports<'g>> {
+        let declared = || model.inputs.iter().chain(&model.optional_inputs);
         let bind = || {
             let is_plain = node.attrs.is_empty()
                 && node.opset.is_none()
                 && !matches!(node.outputs, Outputs::Count(_));
             ensure!(is_plain, "a model takes no attributes, opset or number of outputs");
-            let ports = model.inputs.iter().map(|input| input.name.as_str());
+            let ports = declared().map(|input| input.name.as_str());
             let values = arrange(node, ports.clone(), values)?;
             let given = values.len();
             ensure!(
-                given <= model.inputs.len(),
+                given <= declared().count(),
                 "it was given {given} inputs, but takes {}",
                 list(ports)
             );
-            let value = |(position, input): (usize, &Input)| {
-                let missing = || Error::invalid(format_args!("input `{}` is missing", input.name));
-                values.get(position).copied().flatten().ok_or_else(missing)
-            };
-            model.inputs.iter().enumerate().map(value).collect::<Result<Vec<_>>>()
+            for (position, input) in model.inputs.iter().enumerate() {
+                let is_given = values.get(position).is_some_and(Option::is_some);
+                ensure!(is_given, "input `{}` is missing", input.name);
+            }
+            Ok(values)
         };
         let inputs = bind().map_err(|error| error.context(format_args!("node `{name}`")))?;
-        for (input, &value) in model.inputs.iter().zip(&inputs) {
+        for (input, &value) in declared().zip(&inputs) {
+            let Some(value) = value else { continue };
             let (before, model, input) = (self.flat.nodes.len(), name.into(), input.clone());
             self.flat.expectations.push(Expectation { before, model, input, value });
         }
@@ -288,6 +308,15 @@ fn bind(
     let info = &spec.operator.info;
     let inputs = arrange(node, info.inputs.iter().map(|port| port.name.as_str()), values)?;
     spec.attrs = attrs::resolve(&info.attrs, &node.attrs)?;
+    for name in &node.file_names {
+        let is_file = info.attrs.iter().any(|attr| attr.is_file && attr.name == *name);
+        let text = &node.attrs[name];
+        ensure!(
+            !is_file,
+            "attribute `{name}` takes a file's content, not its name: write {name} = {{ file = {} }}",
+            if let Attr::List(texts) = text { &texts[0] } else { text }
+        );
+    }
     spec.num_outputs = match &node.outputs {
         Outputs::Declared => info.outputs.len(),
         Outputs::Count(count) => *count,

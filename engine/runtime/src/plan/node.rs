@@ -1,11 +1,16 @@
 //! A node of the flat graph, as the passes read it.
 
 use super::ValueId;
-use crate::host::NodeSpec;
-use crate::{Attr, Device};
+use crate::base::Device;
+use crate::graph::Attr;
+use crate::operator::host::NodeSpec;
 
 pub(super) struct FlatNode {
     pub(super) spec: NodeSpec,
+    /// Its position before any pass, so that its seed does not depend on which of them run.
+    pub(super) number: u64,
+    /// Whether it must run although no output reads it, since its inference may have been relied on.
+    pub(super) is_kept: bool,
     pub(super) inputs: Vec<Option<ValueId>>,
     /// The outputs, and then a new value for each mutated input.
     pub(super) outputs: Vec<ValueId>,

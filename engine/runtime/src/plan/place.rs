@@ -5,19 +5,26 @@ use std::sync::Arc;
 
 use opweave_abi as abi;
 
-use super::{Action, Flat, FlatNode, Plan, Source, Step, ValueId};
-use crate::engine::Resources;
-use crate::error::list;
-use crate::host::{Kernel, Known, RunSettings};
-use crate::memory::Reservation;
-use crate::{DType, Device, ErrorKind, Input, PortInfo, Result, Tensor};
+use super::{Action, Flat, FlatNode, Plan, Recipe, Source, Step, ValueId};
+use crate::base::{Device, ErrorKind, Result, list};
+use crate::graph::Input;
+use crate::operator::PortInfo;
+use crate::operator::Resources;
+use crate::operator::host::{Kernel, Known, PredictorSettings, SharedBlocks};
+use crate::tensor::memory::Reservation;
+use crate::tensor::{DType, Tensor};
 
 /// A tensor of at most this many elements is taken for a shape or a scalar.
 const TINY: i64 = 64;
-/// A product or a convolution keeps one thread busy for each this many of its weights.
+/// An operator that can use every thread keeps one thread busy for each this many of its weights.
 const WEIGHTS_PER_THREAD: usize = 32 * 1024;
 
-pub(super) fn place(mut flat: Flat, inputs: Vec<Input>, settings: &RunSettings) -> Result<Plan> {
+pub(super) fn place(
+    mut flat: Flat,
+    inputs: Vec<Input>,
+    settings: &PredictorSettings,
+    survives_fork: bool,
+) -> Result<Plan> {
     let resources = &settings.resources;
     let (nodes, outputs) = (std::mem::take(&mut flat.nodes), std::mem::take(&mut flat.outputs));
     let mut uses_left = vec![0_usize; flat.values.len()];
@@ -28,9 +35,19 @@ pub(super) fn place(mut flat: Flat, inputs: Vec<Input>, settings: &RunSettings) 
     unused.for_each(|(known, _)| known.constant = None);
 
     let devices = vec![Device::Cpu; flat.values.len()];
-    let (steps, copies, constants, weights) = Default::default();
-    let mut placer =
-        Placer { settings, resources, flat, devices, steps, copies, constants, weights };
+    let (steps, copies, constants, weights, shared) = Default::default();
+    let mut placer = Placer {
+        settings,
+        resources,
+        flat,
+        devices,
+        steps,
+        copies,
+        constants,
+        weights,
+        shared,
+        survives_fork,
+    };
     for node in nodes {
         placer.node(&node).map_err(|error| node.spec.blame(error))?;
         // A weight that every reader has packed and released is freed before the next is packed.
@@ -60,6 +77,7 @@ pub(super) fn place(mut flat: Flat, inputs: Vec<Input>, settings: &RunSettings) 
     let (inferred, segments, streams) = Default::default();
     Ok(Plan {
         inputs,
+        ties_named_sizes: true,
         outputs,
         inferred,
         reads,
@@ -83,7 +101,7 @@ fn report(steps: &[Step], device: Device) {
 }
 
 struct Placer<'r> {
-    settings: &'r RunSettings,
+    settings: &'r PredictorSettings,
     resources: &'r Resources,
     flat: Flat,
     /// For each slot.
@@ -94,15 +112,17 @@ struct Placer<'r> {
     /// The constants that runs will read.
     constants: HashMap<(ValueId, Device), Tensor>,
     weights: Vec<Reservation>,
+    shared: SharedBlocks,
+    survives_fork: bool,
 }
 
 impl Placer<'_> {
     fn node(&mut self, node: &FlatNode) -> Result<()> {
         let (spec, operator) = (&node.spec, &node.spec.operator);
         let known = self.flat.known_inputs(node);
-        let create = |gpu| Kernel::create(spec, self.settings, &known, gpu);
+        let create = |gpu| Kernel::create(spec, self.settings, &known, gpu, Some(&self.shared));
         let gpu = self.resources.gpus.get(node.device.unwrap_or(self.settings.device))?;
-        let (kernel, released) =
+        let (mut kernel, released) =
             match create(gpu.as_ref().filter(|_| !self.is_shape_arithmetic(node))) {
                 Err(error)
                     if error.kind() == ErrorKind::Unsupported
@@ -114,6 +134,13 @@ impl Placer<'_> {
                 }
                 created => created,
             }?;
+        let outputs = node.outputs[..spec.num_outputs].iter().map(|&at| &self.flat.values[at]);
+        if operator.has_unproven_inference() && self.resources.checks_inference {
+            kernel.expect(&known, outputs.clone());
+        }
+        let needs_recipe = self.survives_fork && operator.info.plugin.is_some();
+        let recipe = needs_recipe.then(|| Arc::new(Recipe::new(spec, &known, outputs, &released)));
+        let kernel = Arc::new(kernel);
         let device_at =
             |port: &PortInfo| if kernel.is_on_host(port) { Device::Cpu } else { kernel.device() };
 
@@ -138,13 +165,13 @@ impl Placer<'_> {
             self.devices[value] = device_at(port);
         }
 
-        let pooled = kernel.new_pooled_states();
-        let only_enqueues = kernel.gpu().is_some() && operator.info.plugin.is_none();
+        let pooled = kernel.new_pooled_states(&self.resources.reaper);
+        let only_enqueues = kernel.gpu().is_some() && operator.is_predictable();
         let is_light = only_enqueues || self.is_light(node);
         let fills_the_pool = kernel.gpu().is_none() && self.fills_the_pool(node);
         let action = Action::Call(kernel, pooled);
         let step = Step::new(spec.name.clone(), action, inputs, node.outputs.clone());
-        self.steps.push(Step { is_light, fills_the_pool, ..step });
+        self.steps.push(Step { number: node.number, recipe, is_light, fills_the_pool, ..step });
         Ok(())
     }
 
@@ -190,27 +217,27 @@ impl Placer<'_> {
         Ok(placed)
     }
 
-    /// Whether a built-in only computes something tiny from something tiny.
+    /// Whether it only computes something tiny from something tiny.
     fn is_light(&self, node: &FlatNode) -> bool {
         let operator = &node.spec.operator;
         let is_tiny = |&value: &ValueId| is_tiny(&self.flat.values[value]);
         let mut inputs = node.inputs.iter().enumerate();
-        operator.info.plugin.is_none()
+        operator.is_predictable()
             && node.outputs.iter().all(is_tiny)
             && inputs.all(|(at, input)| {
                 operator.input(at).has(abi::PORT_SHAPE_ONLY) || input.iter().all(is_tiny)
             })
     }
 
-    /// Whether a built-in keeps the whole compute pool busy by itself.
+    /// Whether it keeps the whole compute pool busy by itself.
     fn fills_the_pool(&self, node: &FlatNode) -> bool {
-        let (info, &RunSettings { threads, pool_threads, .. }) =
-            (&node.spec.operator.info, self.settings);
-        let weights = node.input(1).and_then(|value| self.flat.values[value].constant.as_ref());
-        info.plugin.is_none()
-            && ["Conv", "Dense", "Gemm", "MatMul"].contains(&info.name.as_str())
-            && threads >= pool_threads
-            && weights.is_some_and(|weights| weights.len() >= pool_threads * WEIGHTS_PER_THREAD)
+        let (operator, pool_threads) = (&node.spec.operator, self.resources.pool_threads);
+        let inputs = node.inputs.iter().flatten();
+        let mut weights = inputs.filter_map(|&value| self.flat.values[value].constant.as_ref());
+        operator.is_predictable()
+            && operator.declares(abi::OPERATOR_HINT_USES_EVERY_THREAD)
+            && self.settings.threads >= pool_threads
+            && weights.any(|weights| weights.len() >= pool_threads * WEIGHTS_PER_THREAD)
     }
 
     /// Whether it computes with shapes that are on the host, where its readers will want the result.

@@ -2,7 +2,7 @@
 //!
 //! First each step joins a *chain*: a sequence on one pool in which every step needs the one before
 //! it, so that running it in order loses nothing. Light steps, which gain nothing from overlap,
-//! may join without that need, and so do built-ins [in line](line_up) with one that uses every thread.
+//! may join without that need, and so do predictable steps [in line](line_up) with one that uses every thread.
 //! Then the chains are cut wherever one must wait for another.
 
 use std::collections::{HashMap, HashSet};
@@ -16,7 +16,7 @@ struct Task {
     may_block: bool,
     is_light: bool,
     stands_alone: bool,
-    /// Whether it is a built-in on the CPU, which waits for nothing.
+    /// Whether it is a predictable operator on the CPU, which waits for nothing.
     only_computes: bool,
     fills_the_pool: bool,
 }
@@ -45,7 +45,7 @@ pub(super) fn segments(steps: &[Step], needs: Vec<Vec<usize>>) -> Vec<Segment> {
 /// Makes the steps of each region that has a pool-filling one run in their order.
 ///
 /// A *region* is steps that only compute, and that lie between the same other steps, none of which a
-/// line therefore delays. Beside large products, its branches gain little from overlap. They cost much:
+/// line therefore delays. Beside large multiplications, its branches gain little from overlap. They cost much:
 /// the run moves to whichever thread ends one last, and each move wakes another, often on a busy core.
 ///
 /// Returns the step at which each one's region ends.
@@ -167,7 +167,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::host::derive_seed;
+    use crate::operator::host::derive_seed;
 
     /// `h` is heavy, `l` light, `f` fills the pool, `b` is blocking and `a` stands alone.
     fn task(kind: char, needs: &[usize]) -> Task {

@@ -1,28 +1,28 @@
 //! Follows the arithmetic that exporters write to compute a shape from other shapes.
 //!
-//! A size that is unknown but has a name is written as a *mark*, a number that nothing else uses.
-//! Operators that only move elements then carry marks around when they are simply run. A result
-//! without marks is a constant, and a `Reshape` whose marks are its input's own sizes needs no
+//! A size that is unknown but has a name is written as a *placeholder*, a number that nothing else uses.
+//! Operators that only copy elements then carry placeholders around when they are simply run. A result
+//! without placeholders is a constant, and a `Reshape` whose placeholders are its input's own sizes needs no
 //! shape at run time.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use opweave_abi as abi;
+
 use super::infer::evaluate;
 use super::{Flat, FlatNode, ValueId};
-use crate::host::{Known, RunSettings};
-use crate::{Attr, Tensor};
+use crate::graph::Attr;
+use crate::operator::host::{Known, PredictorSettings};
+use crate::tensor::Tensor;
 
-/// The name `n`, which is below -1, is the mark `MARKS.end + n`.
-const MARKS: Range<i64> = -(1 << 61) - (1 << 40)..-(1 << 61);
-/// These take the elements of their output from their first input, or for `Concat` from all.
-const MOVERS: [&str; 8] =
-    ["Cast", "Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"];
+/// The name `n`, which is below -1, is the placeholder `PLACEHOLDERS.end + n`.
+const PLACEHOLDERS: Range<i64> = -(1 << 61) - (1 << 40)..-(1 << 61);
 /// The most elements of a tensor that is followed.
 const LONGEST: usize = 64;
 
-/// The values that are tensors with marks.
+/// The values that are tensors with placeholders.
 #[derive(Default)]
 pub(super) struct Sizes(HashMap<ValueId, Tensor>);
 
@@ -32,28 +32,38 @@ impl Sizes {
         &mut self,
         node: &FlatNode,
         flat: &Flat,
-        settings: &Arc<RunSettings>,
+        settings: &Arc<PredictorSettings>,
     ) -> Option<Tensor> {
-        let output = match node.built_in()? {
-            "Shape" => shape_of(node, &flat.values[node.input(0)?])?,
-            name if MOVERS.contains(&name) => self.carry(node, flat, settings)?,
-            _ => return None,
+        let output = match node.built_in() {
+            Some("Shape") => shape_of(node, &flat.values[node.input(0)?])?,
+            _ => self.carry(node, flat, settings)?,
         };
-        if !has_marks(output.data().ok()?) {
+        if !has_placeholders(output.data().ok()?) {
             return Some(output);
         }
         self.0.insert(*node.outputs.first()?, output);
         None
     }
 
-    fn carry(&self, node: &FlatNode, flat: &Flat, settings: &Arc<RunSettings>) -> Option<Tensor> {
-        let is_concat = node.built_in() == Some("Concat");
+    fn carry(
+        &self,
+        node: &FlatNode,
+        flat: &Flat,
+        settings: &Arc<PredictorSettings>,
+    ) -> Option<Tensor> {
+        let operator = &node.spec.operator;
         node.inputs.iter().flatten().find(|value| self.0.contains_key(value))?;
+        (operator.is_foldable() && node.outputs.len() == 1 && node.spec.num_outputs == 1)
+            .then_some(())?;
         let input = |(at, input): (usize, &Option<ValueId>)| {
-            let (Some(value), is_data) = (*input, at == 0 || is_concat) else { return Some(None) };
+            let (Some(value), is_data) =
+                (*input, operator.input(at).hints & abi::PORT_HINT_COPIED != 0)
+            else {
+                return Some(None);
+            };
             let constant = flat.values[value].constant.as_ref().filter(|constant| {
                 constant.len() <= LONGEST
-                    && !(is_data && has_marks(constant.data().unwrap_or_default()))
+                    && !(is_data && has_placeholders(constant.data().unwrap_or_default()))
             });
             let tensor = self.0.get(&value).filter(|_| is_data).or(constant)?;
             Some(Some(Known::constant(tensor.clone())))
@@ -64,7 +74,7 @@ impl Sizes {
         evaluate(&node.spec, &inputs, settings).ok()?.pop().filter(|output| output.len() <= LONGEST)
     }
 
-    /// Gives a `Reshape` a constant shape, if a 0, which keeps an axis, can stand for each mark.
+    /// Gives a `Reshape` a constant shape, if a 0, which keeps an axis, can stand for each placeholder.
     pub(super) fn settle_reshape(&self, node: &mut FlatNode, flat: &mut Flat) -> Option<()> {
         (node.built_in()? == "Reshape").then_some(())?;
         let (old, asked) =
@@ -72,7 +82,9 @@ impl Sizes {
         let allows_zero = node.flag("allowzero");
         let settle = |(axis, &size): (usize, &i64)| match size {
             0 if allows_zero => None,
-            _ if MARKS.contains(&size) => (old.get(axis) == Some(&(size - MARKS.end))).then_some(0),
+            _ if PLACEHOLDERS.contains(&size) => {
+                (old.get(axis) == Some(&(size - PLACEHOLDERS.end))).then_some(0)
+            }
             _ => Some(size),
         };
         let sizes = asked.data().ok()?.iter().enumerate().map(settle).collect::<Option<_>>()?;
@@ -85,8 +97,8 @@ impl Sizes {
     }
 }
 
-fn has_marks(elements: &[i64]) -> bool {
-    elements.iter().any(|element| MARKS.contains(element))
+fn has_placeholders(elements: &[i64]) -> bool {
+    elements.iter().any(|element| PLACEHOLDERS.contains(element))
 }
 
 fn shape_of(node: &FlatNode, input: &Known) -> Option<Tensor> {
@@ -96,10 +108,13 @@ fn shape_of(node: &FlatNode, input: &Known) -> Option<Tensor> {
         let axis = node.int(name).unwrap_or(default);
         (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize
     });
-    let mark = |&size: &i64| match size {
+    let placeholder = |&size: &i64| match size {
         0.. => Some(size),
         -1 => None,
-        name => MARKS.end.checked_add(name).filter(|mark| MARKS.contains(mark)),
+        name => PLACEHOLDERS
+            .end
+            .checked_add(name)
+            .filter(|placeholder| PLACEHOLDERS.contains(placeholder)),
     };
-    Some(shape[start..end.max(start)].iter().map(mark).collect::<Option<Vec<_>>>()?.into())
+    Some(shape[start..end.max(start)].iter().map(placeholder).collect::<Option<Vec<_>>>()?.into())
 }

@@ -3,7 +3,7 @@
 //! This is only about speed: at run time any step is right on any stream.
 
 use super::{Action, Step};
-use crate::cuda::COMPUTE_STREAMS;
+use crate::device::COMPUTE_STREAMS;
 
 /// What a step has to do with the compute streams.
 #[derive(Clone, Copy, PartialEq)]

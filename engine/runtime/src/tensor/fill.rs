@@ -4,8 +4,9 @@ use std::slice;
 
 use super::Tensor;
 use super::size::{byte_size, check_bytes, check_count};
-use crate::memory::Storage;
-use crate::{DType, Error, Result};
+use crate::base::{Error, Result};
+use crate::tensor::DType;
+use crate::tensor::memory::Storage;
 
 impl Tensor {
     /// Copies strings, which fill `shape`, into new host memory.

@@ -1,26 +1,33 @@
 //! Tensors: immutable, cheap to clone, and in row-major order.
 
+mod dlpack;
 mod fill;
+pub(crate) mod memory;
+mod named;
 mod size;
+pub(crate) mod span;
 
 use std::collections::HashSet;
+use std::hash::{Hash, Hasher};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Weak};
 use std::{fmt, slice};
 
 use opweave_abi as abi;
 use opweave_plugin::__private::dtype_to_abi;
+pub use opweave_plugin::{DType, Element, bf16, f16};
 use smallvec::SmallVec;
 
+pub use self::dlpack::DLManagedTensorVersioned;
+pub use self::named::Tensors;
 #[cfg(feature = "onnx")]
 pub(crate) use self::size::check_bytes;
 use self::size::check_count;
 pub(crate) use self::size::{byte_size, check_rank, count};
-use crate::cuda::Uses;
-use crate::error::ensure;
-use crate::memory::{Allocation, HOST, Pool, Storage};
-use crate::{DType, Element, Error, Result};
+pub(crate) use self::span::Span;
+use crate::base::{Error, Result, ensure};
+use crate::tensor::memory::{Allocation, HOST, Pool, Storage};
 
 /// An array of any rank up to 32. Clones share the elements.
 ///
@@ -49,6 +56,27 @@ pub struct Tensor {
 /// Unshared storage on its way from one call's input to a later call's output. For a small tensor,
 /// going through the pool would cost as much as the rest of the call.
 pub(crate) struct Spare(Arc<Storage>);
+
+/// See [`Tensor::identity`].
+pub(crate) struct Identity {
+    place: (usize, usize, DType, Vec<usize>),
+    /// Keeps other storage from getting the same address.
+    _reserved: Weak<Storage>,
+}
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.place == other.place
+    }
+}
+
+impl Eq for Identity {}
+
+impl Hash for Identity {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.place.hash(hasher);
+    }
+}
 
 /// The owner of a host tensor's elements, and a copy of them on a GPU.
 struct Twins {
@@ -155,10 +183,16 @@ impl Tensor {
         })
     }
 
-    /// For one in device memory or pinned memory: the GPU's work on it.
     #[inline]
-    pub(crate) fn uses(&self) -> Option<&Uses> {
-        self.storage.uses().map(Arc::as_ref)
+    pub(crate) fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    /// What tells it and its clones from every other tensor, without keeping its elements alive.
+    pub(crate) fn identity(&self) -> Identity {
+        let place =
+            (Arc::as_ptr(&self.storage).addr(), self.offset, self.dtype, self.shape.to_vec());
+        Identity { place, _reserved: Arc::downgrade(&self.storage) }
     }
 
     /// A tensor in the pool's memory, for a kernel to fill. Until then, strings and booleans

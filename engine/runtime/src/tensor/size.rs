@@ -2,9 +2,9 @@
 
 use opweave_abi as abi;
 
-use crate::error::ensure;
-use crate::memory::out_of_memory;
-use crate::{DType, Result};
+use crate::base::{Result, ensure};
+use crate::tensor::DType;
+use crate::tensor::memory::out_of_memory;
 
 /// The number of elements in a shape. The product of its non-zero sizes must fit too, so that no
 /// part of a valid shape overflows.

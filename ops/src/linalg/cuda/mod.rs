@@ -3,7 +3,7 @@
 pub(crate) mod epilogue;
 pub(crate) mod tiling;
 
-use opweave_plugin::{Call, DeviceBlock, DevicePtr, Node, Result};
+use opweave_plugin::{Call, DeviceBlock, DevicePtr, Node, Result, Shared};
 
 use self::epilogue::Epilogue;
 use self::tiling::{Matrix, Plan};
@@ -16,7 +16,7 @@ static PTX: &str = include_str!("matmul.ptx");
 
 /// Matrices on the device, whose rows have been filled up with zeros to whole quads.
 pub(crate) struct Packed {
-    block: DeviceBlock,
+    block: Shared<DeviceBlock>,
     stride: usize,
 }
 
@@ -24,16 +24,19 @@ impl Packed {
     /// Uploads rows, which start as zeros, to take the place of the second input.
     pub(crate) fn new(
         node: &Node<'_>,
+        layout: &str,
         [rows, columns]: [usize; 2],
         fill_row: impl Fn(usize, &mut [f32]),
     ) -> Result<Self> {
         let stride = columns.next_multiple_of(4);
-        let mut all = node.block(gpu::count(rows * stride)? as usize)?;
-        all.fill(0.0);
-        for (index, row) in all.chunks_exact_mut(stride).enumerate() {
-            fill_row(index, &mut row[..columns]);
-        }
-        let block = node.upload(&all)?;
+        let block = node.shared_upload(1, &format!("{layout}, {rows} by {columns}"), || {
+            let mut all = node.block(gpu::count(rows * stride)? as usize)?;
+            all.fill(0.0);
+            for (index, row) in all.chunks_exact_mut(stride).enumerate() {
+                fill_row(index, &mut row[..columns]);
+            }
+            node.upload(&all)
+        })?;
         node.release_input(1)?;
         Ok(Self { block, stride })
     }
@@ -60,7 +63,8 @@ impl Weights {
                     true => ([columns, rows], [1, columns]),
                     false => ([rows, columns], [columns, 1]),
                 };
-                Some(Packed::new(node, sizes, |row, to| {
+                let layout = if is_transposed { "transposed" } else { "padded" };
+                Some(Packed::new(node, layout, sizes, |row, to| {
                     let from = b[row * down..].iter().step_by(across);
                     to.iter_mut().zip(from).for_each(|(to, &from)| *to = from);
                 })?)

@@ -9,6 +9,7 @@
 //! the memory, and be slower to fetch than to compute.
 
 mod band;
+pub(super) mod outliers;
 mod transform;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

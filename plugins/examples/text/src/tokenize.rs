@@ -25,6 +25,7 @@ pub(crate) fn tokenize() -> Operator {
         .output(output("type_ids", "Each token's segment, `[batch, longest]`."))
         .example(example())
         .pure()
+        .never_blocks()
         .cpu(|node| Tokenize::new(&Attrs::read(node)?))
 }
 

@@ -17,6 +17,10 @@ use crate::{doc_text, refuse, types, value};
 pub(crate) const NOT_GENERIC: &str = "an operator cannot be generic: name one element type and \
     leave lifetimes out, or build it with `Operator::new` to accept several types";
 
+/// The methods of `Operator` that take no argument.
+const PROPERTIES: [&str; 6] =
+    ["pure", "never_blocks", "random", "predictable", "costly", "uses_every_thread"];
+
 #[derive(Default)]
 struct Options {
     domain: Option<LitStr>,
@@ -43,13 +47,14 @@ impl Options {
             "opsets" => method("1..=3")?,
             "infer" => method("function")?,
             "example" => method("Example::new().input(...)")?,
-            "pure" | "never_blocks" if meta.input.peek(Token![=]) => {
+            flag if PROPERTIES.contains(&flag) && meta.input.peek(Token![=]) => {
                 return refuse(key, format_args!("write `{key}` alone, or leave it out"));
             }
-            "pure" | "never_blocks" => self.methods.push(quote!(.#key())),
+            flag if PROPERTIES.contains(&flag) => self.methods.push(quote!(.#key())),
             _ => {
+                let properties = PROPERTIES.join("`, `");
                 let known =
-                    "`domain`, `name`, `opsets`, `pure`, `never_blocks`, `infer` or `example`";
+                    format!("`domain`, `name`, `opsets`, `{properties}`, `infer` or `example`");
                 return refuse(key, format_args!("there is no argument `{key}`: write {known}"));
             }
         }

@@ -30,6 +30,8 @@ const MAX_DEPTH: usize = 256;
 pub(super) struct Run {
     pub(super) registry: Registry,
     pub(super) deadline: Option<Instant>,
+    /// How many runs its node has had before.
+    pub(super) number: u64,
     pub(super) seed: u64,
     pub(super) depth: usize,
 }

@@ -121,6 +121,7 @@ impl Registered {
                 doc: String::new(),
                 kind: Some(attr.kind),
                 required: attr.flags & abi::ATTRIBUTE_REQUIRED != 0,
+                is_file: attr.hints & abi::ATTRIBUTE_HINT_FILE != 0,
                 default: attrs::copy(&attr.default_value),
             };
             let array = |tensor: &abi::Tensor| array(tensor);

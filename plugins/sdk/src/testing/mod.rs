@@ -23,10 +23,9 @@
 //! ```
 //!
 //! This is a small host of the plugin ABI, so a test calls the callbacks that the engine will call.
-//! It runs CPU kernels, refuses what the engine refuses, and is stricter in three ways:
+//! It runs CPU kernels, refuses what the engine refuses, and is stricter in two ways:
 //!
 //! - New memory is all ones, so a float that was never written reads as NaN.
-//! - An output that contradicts the operator's inference is an error.
 //! - A failure while a kernel, a state or the plugin is dropped fails the test.
 //!
 //! The linker leaves all of it out of a plugin that uses it only in tests.
@@ -48,6 +47,8 @@ use self::frame::Run;
 use self::kernel::{Kernel, Spec};
 use self::loading::Registry;
 use self::memory::Tensor;
+#[cfg(test)]
+pub(crate) use self::services::TABLE;
 use crate::{Array, AttrValue, Error, Example, Operator, Plugin, Result, ensure};
 
 /// A node of one operator. Anything wrong with it is the error of its runs.
@@ -210,7 +211,7 @@ impl TestNode {
         let kernel = self.kernel.insert(kept.map_or_else(|| spec.create(&inputs), Ok)?);
         self.runs += 1;
         let deadline = self.deadline.and_then(|time| Instant::now().checked_add(time));
-        let run = Run { registry, deadline, seed: self.runs, depth: 0 };
+        let run = Run { registry, deadline, number: self.runs - 1, seed: self.runs, depth: 0 };
         let Some(outputs) = frame::call(kernel, run, inputs, vec![])? else { return Ok(None) };
         kernel.spec.check_inference(&inferred, &outputs)?;
         outputs.iter().map(Tensor::to_array).collect::<Result<_>>().map(Some)

@@ -17,11 +17,11 @@ use super::kernel::{self, Spec};
 use super::loading::{self, string};
 use super::memory::{Memory, Tensor};
 use crate::boundary::text;
-use crate::{DType, Error, ErrorKind, Result};
+use crate::{DType, Error, ErrorKind, Result, older_host};
 
 const THREAD_BUDGET: u64 = 4;
 
-pub(super) static TABLE: abi::Host = abi::Host {
+pub(crate) static TABLE: abi::Host = abi::Host {
     size: size_of::<abi::Host>() as u64,
     abi_major: abi::ABI_MAJOR,
     abi_minor: abi::ABI_MINOR,
@@ -59,6 +59,11 @@ pub(super) static TABLE: abi::Host = abi::Host {
     on_cancel,
     time_left,
     seed,
+    run_seed,
+    secret_option: loading::option,
+    // A test has one node.
+    block_share: older_host::share_nothing,
+    block_find: older_host::find_nothing,
 };
 
 type Call = *mut abi::Call;
@@ -337,4 +342,9 @@ unsafe extern "C" fn time_left(call: Call) -> u64 {
 unsafe extern "C" fn seed(call: Call) -> u64 {
     // SAFETY: the ABI.
     mix(unsafe { frame(call) }.run.seed)
+}
+
+unsafe extern "C" fn run_seed(call: Call) -> u64 {
+    // SAFETY: the ABI.
+    unsafe { frame(call) }.run.number
 }

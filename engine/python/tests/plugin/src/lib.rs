@@ -13,7 +13,10 @@ use opweave_plugin::{
 };
 
 export_plugin!("witness", |plugin| {
-    let greeting = plugin.option("greeting").unwrap_or_else(|| "hello".into());
+    let greeting = plugin
+        .secret_option("whisper")
+        .or(plugin.option("greeting"))
+        .unwrap_or_else(|| "hello".into());
     if let Some(file) = plugin.option("farewell") {
         plugin.on_shutdown(move || _ = std::fs::write(file, "shut down"));
     }

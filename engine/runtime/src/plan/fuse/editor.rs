@@ -3,17 +3,18 @@
 use opweave_abi as abi;
 
 use super::{Fused, Operand, Rule};
-use crate::host::{Known, NodeSpec, RunSettings};
+use crate::base::Device;
+use crate::operator::attrs;
+use crate::operator::host::{Known, NodeSpec, PredictorSettings};
 use crate::plan::{Flat, FlatNode, ValueId};
-use crate::plugin::attrs;
-use crate::{DType, Device, Tensor};
+use crate::tensor::{DType, Tensor};
 
 /// How many products deep [`Editor::factors`] looks.
 const DEEPEST_PRODUCT: usize = 3;
 
 pub(in crate::plan) struct Editor<'a> {
     flat: &'a mut Flat,
-    settings: &'a RunSettings,
+    settings: &'a PredictorSettings,
     nodes: Vec<Option<FlatNode>>,
     facts: Vec<Facts>,
     /// That of the node which a rule is looking back from. It sees no node on another.
@@ -30,7 +31,7 @@ struct Facts {
 }
 
 impl<'a> Editor<'a> {
-    pub(super) fn new(flat: &'a mut Flat, settings: &'a RunSettings) -> Self {
+    pub(super) fn new(flat: &'a mut Flat, settings: &'a PredictorSettings) -> Self {
         let mut facts = vec![Facts::default(); flat.values.len()];
         flat.outputs.iter().for_each(|&(_, value)| facts[value].uses += 1);
         for (at, node) in flat.nodes.iter().enumerate() {
@@ -47,12 +48,12 @@ impl<'a> Editor<'a> {
         Self { flat, settings, nodes, facts, device: None }
     }
 
-    /// A rule that joins nodes is asked only where the rank is known, so that a change in it shows.
-    pub(super) fn apply(&mut self, rule: Rule, joins_nodes: bool) {
+    /// A rule that fuses nodes is asked only where the rank is known, so that a change in it shows.
+    pub(super) fn apply(&mut self, rule: Rule, fuses_nodes: bool) {
         for at in 0..self.nodes.len() {
             self.device = self.nodes[at].as_ref().and_then(|root| root.device);
             let root = self.nodes[at].as_ref().filter(|root| match root.outputs[..] {
-                [output] => self.is_f32(output) && (self.shape(output).is_some() || !joins_nodes),
+                [output] => self.is_f32(output) && (self.shape(output).is_some() || !fuses_nodes),
                 _ => false,
             });
             if let Some((fused, root)) = root.and_then(|root| Some((rule(self, root)?, root))) {
@@ -68,7 +69,7 @@ impl<'a> Editor<'a> {
     /// Declines if the new node could not run on the device, or would give another rank.
     fn replace(&mut self, at: usize, output: ValueId, fused: Fused) -> Option<()> {
         let (Fused { name, operator: (domain, operator), .. }, settings) = (&fused, self.settings);
-        let (operator, opset) = settings.callees.catalog.find(domain, operator, None).ok()?;
+        let (operator, opset) = settings.catalog.find(domain, operator, None).ok()?;
         if self.device.unwrap_or(settings.device) != Device::Cpu {
             operator.kernel(abi::DEVICE_CUDA)?;
         }
@@ -77,7 +78,8 @@ impl<'a> Editor<'a> {
         let mut inputs: Vec<_> =
             fused.inputs.into_iter().map(|operand| self.value_of(operand)).collect();
         inputs.truncate(inputs.iter().rposition(Option::is_some)? + 1);
-        let node = FlatNode { spec, inputs, outputs: vec![output], device: self.device };
+        let (number, device) = (self.nodes[at].as_ref()?.number, self.device);
+        let node = FlatNode { spec, number, is_kept: false, inputs, outputs: vec![output], device };
         let inferred = node.spec.infer(&settings.resources, &self.flat.known_inputs(&node)).ok()?;
         (inferred[0].rank() == self.flat.values[output].rank()).then_some(())?;
 
@@ -181,7 +183,7 @@ impl<'a> Editor<'a> {
     }
 }
 
-/// Whether it is a built-in, and so pure, with one output.
+/// Whether it is a built-in, and so removable, with one output.
 fn is_plain(node: &FlatNode) -> bool {
     node.spec.operator.info.plugin.is_none() && node.outputs.len() == 1
 }

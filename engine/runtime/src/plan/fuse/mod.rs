@@ -17,15 +17,16 @@ use opweave_scheduler::Name;
 
 use self::editor::Editor;
 use super::{Flat, FlatNode, ValueId};
-use crate::host::RunSettings;
-use crate::{Attr, Tensor};
+use crate::graph::Attr;
+use crate::operator::host::PredictorSettings;
+use crate::tensor::Tensor;
 
 /// The domain of the operators that only these passes use.
 const PRIVATE: &str = "opweave.private";
 
 type Rule = fn(&Editor<'_>, &FlatNode) -> Option<Fused>;
 
-pub(super) const PASSES: [(&str, Rule); 6] = [
+const PASSES: [(&str, Rule); 6] = [
     ("layer-norm", layer_norm::rule),
     ("gelu", gelu::rule),
     ("attention", attention::rule),
@@ -34,7 +35,7 @@ pub(super) const PASSES: [(&str, Rule); 6] = [
     ("winograd", winograd::rule),
 ];
 
-pub(super) fn fuse(flat: &mut Flat, settings: &RunSettings, is_on: impl Fn(&str) -> bool) {
+pub(super) fn fuse(flat: &mut Flat, settings: &PredictorSettings, is_on: impl Fn(&str) -> bool) {
     let mut editor = Editor::new(flat, settings);
     for (name, rule) in PASSES.into_iter().filter(|(name, _)| is_on(name)) {
         editor.apply(rule, name != "winograd");
@@ -94,5 +95,15 @@ impl Fused {
 
     fn has_input(&self, position: usize) -> bool {
         !matches!(self.inputs.get(position), None | Some(Operand::Omitted))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_setting_names_every_pass() {
+        assert_eq!(PASSES.map(|(name, _)| name), crate::base::config::PASSES[2..]);
     }
 }

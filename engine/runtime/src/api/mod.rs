@@ -1,0 +1,15 @@
+//! What an embedder holds: the engine, its predictors and readers.
+
+mod call;
+mod describe;
+mod draw;
+mod engine;
+mod fork;
+mod inputs;
+mod predictor;
+pub(crate) mod reader;
+mod stream;
+
+pub use self::engine::Engine;
+pub use self::predictor::{Predictor, PredictorOptions, RunOptions};
+pub use self::reader::Reader;

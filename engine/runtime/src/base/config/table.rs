@@ -1,0 +1,199 @@
+//! The one table of settings, behind their checks, `opweave env` and docs/settings.md.
+
+use std::fmt;
+
+use super::{Config, MOST_THREADS};
+use crate::base::Error;
+
+/// The planner's passes, in its order.
+pub(crate) const PASSES: [&str; 8] =
+    ["fold", "sizes", "layer-norm", "gelu", "attention", "batch-norm", "epilogue", "winograd"];
+
+fn is_pass(name: &str) -> bool {
+    name == "all" || PASSES.contains(&name)
+}
+
+pub(super) struct Row {
+    pub(super) name: &'static str,
+    pub(super) meaning: &'static str,
+    /// What the manual adds, in Markdown.
+    #[cfg_attr(not(test), expect(dead_code, reason = "a test writes the manual's table"))]
+    note: &'static str,
+    /// How the manual puts a default that depends on the machine.
+    #[cfg_attr(not(test), expect(dead_code, reason = "as above"))]
+    varying_default: Option<&'static str>,
+    allowed: &'static str,
+    pub(super) is_valid: fn(&Config) -> bool,
+    pub(super) show: fn(&Config) -> String,
+}
+
+pub(super) const THREADS: &str = "a whole number from 1 to 4096";
+pub(super) const PATH: &str = "CUSTOM_OP_PATH";
+pub(super) const PROFILE: &str = "OPWEAVE_PROFILE";
+
+/// What a row has unless it says otherwise.
+const PLAIN: Row = Row {
+    name: "",
+    meaning: "",
+    note: "",
+    varying_default: None,
+    allowed: "",
+    is_valid: |_| true,
+    show: |_| String::new(),
+};
+
+pub(super) const TABLE: &[Row] = &[
+    Row {
+        name: "CUSTOM_OP_NUM_THREADS",
+        meaning: "Most threads in the custom-op pool",
+        note: "They start when operators need them",
+        allowed: THREADS,
+        is_valid: |config| (1..=MOST_THREADS).contains(&config.custom_op_threads),
+        show: |config| config.custom_op_threads.to_string(),
+        ..PLAIN
+    },
+    Row {
+        name: "CUSTOM_OP_IDLE_TIMEOUT_MS",
+        meaning: "When an idle thread of that pool retires, and an idle cache shrinks",
+        allowed: "a whole number of milliseconds",
+        show: |config| config.custom_op_idle_timeout.as_millis().to_string(),
+        ..PLAIN
+    },
+    Row {
+        name: PATH,
+        meaning: "Plugin files and folders to load",
+        note: "A folder's `.so` files must all be plugins. The front ends load them; a Rust program calls `Engine::load_custom_op_path`",
+        allowed: "paths, separated as in PATH",
+        show: |config| {
+            let paths = config.custom_op_path.iter().map(|path| path.display().to_string());
+            paths.collect::<Vec<_>>().join(":")
+        },
+        ..PLAIN
+    },
+    Row {
+        name: "OPWEAVE_ENGINE_TYPE",
+        meaning: "naive runs everything on the caller's stack",
+        note: "See [naive mode](#naive-mode). MXNet's `NaiveEngine`, `ThreadedEngine` and `ThreadedEnginePerDevice` are accepted",
+        allowed: "threaded or naive",
+        show: |config| format!("{:?}", config.engine_type).to_lowercase(),
+        ..PLAIN
+    },
+    Row {
+        name: "OPWEAVE_CPU_THREADS",
+        meaning: "Most threads in the compute pool",
+        note: "The default respects affinity and a container's quota",
+        varying_default: Some("usable cores"),
+        allowed: THREADS,
+        is_valid: |config| (1..=MOST_THREADS).contains(&config.cpu_threads),
+        show: |config| config.cpu_threads.to_string(),
+    },
+    Row {
+        name: "OPWEAVE_MATH_THREADS",
+        meaning: "Threads that one operator may keep busy",
+        note: "If set, [OpenMP and MKL](predictors.md#math-threads) in plugins get as many",
+        varying_default: Some("the compute pool's size"),
+        allowed: THREADS,
+        is_valid: |config| (1..=MOST_THREADS).contains(&config.math_threads.unwrap_or(1)),
+        show: |config| config.math_threads.unwrap_or(config.cpu_threads).to_string(),
+    },
+    Row {
+        name: "OPWEAVE_DEVICE",
+        meaning: "Where operators run if they can",
+        note: "See [CUDA](cuda.md)",
+        allowed: "cpu, cuda or cuda:N",
+        show: |config| config.device.to_string(),
+        ..PLAIN
+    },
+    Row {
+        name: "OPWEAVE_MAX_PENDING",
+        meaning: "Pending operations that make a new run wait",
+        allowed: "a whole number from 1 up",
+        is_valid: |config| config.max_pending > 0,
+        show: |config| config.max_pending.to_string(),
+        ..PLAIN
+    },
+    Row {
+        name: "OPWEAVE_MEMORY_LIMIT",
+        meaning: "Most tensor memory, with weights and caches",
+        note: "Past it an operator fails and the process lives. `GiB` and `Gi` are powers of 1024, `G` of 1000",
+        varying_default: Some("75% of the machine's or container's"),
+        allowed: "a size above 0, such as 2GiB, 2Gi, 2G or a number of bytes",
+        is_valid: |config| config.memory_limit > 0,
+        show: |config| match config.memory_limit {
+            bytes if bytes > 0 && bytes % (1 << 20) == 0 => format!("{}MiB", bytes >> 20),
+            bytes => bytes.to_string(),
+        },
+    },
+    Row {
+        name: "OPWEAVE_STALL_TIMEOUT_MS",
+        meaning: "When a running operator is reported; 0 is never",
+        note: "The engine logs [what it is doing](scheduler.md#stalls), once",
+        allowed: "a whole number of milliseconds",
+        show: |config| config.stall_timeout.as_millis().to_string(),
+        ..PLAIN
+    },
+    Row {
+        name: "OPWEAVE_SKIP_PASSES",
+        meaning: "Optimisations of the graph to leave out",
+        note: "See [optimisations](operators.md#optimisations)",
+        allowed: "all, or some of fold, sizes, layer-norm, gelu, attention, batch-norm, epilogue and winograd, with commas between",
+        is_valid: |config| config.skip_passes.iter().all(|name| is_pass(name)),
+        show: |config| config.skip_passes.join(","),
+        ..PLAIN
+    },
+    Row {
+        name: "OPWEAVE_LOG",
+        meaning: "Log level of the front ends",
+        note: "The library logs through `tracing`",
+        allowed: "off, error, warn, info, debug or trace",
+        show: |config| format!("{:?}", config.log).to_lowercase(),
+        ..PLAIN
+    },
+    Row {
+        name: PROFILE,
+        meaning: "File for a trace that Perfetto opens",
+        note: "See [tuning](tuning.md#traces)",
+        allowed: "a path",
+        show: |config| config.profile.iter().map(|path| path.display().to_string()).collect(),
+        ..PLAIN
+    },
+];
+
+impl Row {
+    pub(super) fn refuse(&self, value: impl fmt::Debug) -> Error {
+        Error::invalid(format_args!("{} is {value:?}, but must be {}", self.name, self.allowed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    use super::*;
+
+    fn markdown(row: &Row) -> String {
+        let Row { name, meaning, note, allowed, .. } = row;
+        let default = match (row.varying_default, (row.show)(&Config::default())) {
+            (Some(words), _) => words.into(),
+            (None, value) if value.is_empty() => "none".into(),
+            (None, value) => format!("`{value}`"),
+        };
+        let stop = if note.is_empty() { "" } else { ". " };
+        format!("| `{name}` | {default} | {allowed} | {meaning}{stop}{note} |\n")
+    }
+
+    #[test]
+    fn the_manual_has_this_table() {
+        const HEAD: &str = "| Variable | Default | Values | Meaning |\n|---|---|---|---|\n";
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
+        let page = fs::read_to_string(path).unwrap();
+        let (before, rest) = page.split_once(HEAD).unwrap();
+        let after = rest.split_once("\n\n").unwrap().1;
+        let rows: String = TABLE.iter().map(markdown).collect();
+        let expected = format!("{before}{HEAD}{rows}\n{after}");
+        if env::var_os("UPDATE").is_some() {
+            return fs::write(path, expected).unwrap();
+        }
+        assert!(page == expected, "run `UPDATE=1 cargo test -p opweave --lib manual`:\n{rows}");
+    }
+}

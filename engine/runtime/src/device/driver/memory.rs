@@ -1,0 +1,74 @@
+//! Device memory and pinned host memory, as the driver gives and takes them.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use cust::sys;
+
+use super::streams::Streams;
+use crate::base::{Error, Result};
+use crate::tensor::memory::{Allocation, out_of_memory};
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Device,
+    Pinned,
+}
+
+/// cust's buffers would be freed with no context current, and under work that uses them.
+struct Memory {
+    address: usize,
+    kind: Kind,
+    streams: Arc<Streams>,
+}
+
+pub(super) fn allocate(streams: &Arc<Streams>, kind: Kind, bytes: usize) -> Result<Allocation> {
+    let (context, bytes) = (&streams.context, bytes.max(1));
+    let _entered = context.enter()?;
+    let (mut on_device, mut pinned) = (0, ptr::null_mut());
+    let check = |result, memory| {
+        let blame = |error: Error| {
+            error.context(format_args!("allocating {bytes} bytes of {memory} memory"))
+        };
+        context.check(result).map_err(blame)
+    };
+    // SAFETY: valid places, and then as many bytes as were just allocated.
+    let address = unsafe {
+        match kind {
+            Kind::Device => {
+                check(sys::cuMemAlloc_v2(&mut on_device, bytes), "device")?;
+                ptr::without_provenance_mut(on_device as usize)
+            }
+            Kind::Pinned => {
+                check(sys::cuMemAllocHost_v2(&mut pinned, bytes), "pinned")?;
+                pinned.cast::<u8>().write_bytes(0, bytes); // host memory is always initialised
+                pinned.cast::<u8>()
+            }
+        }
+    };
+    let memory = Memory { address: address.expose_provenance(), kind, streams: streams.clone() };
+    let address = NonNull::new(address).ok_or_else(|| out_of_memory("the driver gave none"))?;
+    Ok(Allocation {
+        device_record: Some(Arc::new(streams.new_uses())),
+        ..Allocation::new(address, memory)
+    })
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if self.streams.context.is_inherited() {
+            return;
+        }
+        // Not only its own uses, since those of a plugin's block are unknown. If this fails, the
+        // device has, and runs nothing any more.
+        _ = self.streams.drain_all();
+        let _entered = self.streams.context.enter_to_clean_up();
+        // SAFETY: it came from the matching call, and no work is left that uses it.
+        _ = unsafe {
+            match self.kind {
+                Kind::Device => sys::cuMemFree_v2(self.address as u64),
+                Kind::Pinned => sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(self.address)),
+            }
+        };
+    }
+}

@@ -1,0 +1,178 @@
+//! One run of a plan: its values, and the operations that compute them.
+//!
+//! Each segment is one operation, which writes a variable of its own and reads those of the segments
+//! before it. The variables carry only order. Tensors travel through slots, and the last reader takes
+//! a tensor out of its slot, so that it can be changed in place or freed.
+//!
+//! A failure leaves its step's slots empty, and a step that finds one empty is skipped. So exactly what
+//! depends on a failure is skipped, however the steps were grouped.
+
+mod ending;
+mod ordered;
+mod pending;
+mod push;
+mod segment;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+
+use opweave_scheduler::{Context, Scheduler};
+use parking_lot::Mutex;
+
+use self::ending::{Ending, cancelled};
+pub(crate) use self::ordered::OrderedStates;
+pub use self::pending::{Canceller, PendingRun};
+use crate::base::{Error, ErrorKind, Result, Timer, log_safely};
+use crate::operator::host::{PredictorSettings, RunSettings};
+use crate::plan::{Plan, Source, ValueId};
+use crate::tensor::{Tensor, Tensors};
+
+const NOT_RUNNING: usize = usize::MAX;
+
+/// What runs need of an engine.
+#[derive(Clone, Copy)]
+pub(crate) struct Executor<'a> {
+    pub(crate) scheduler: &'a Scheduler,
+    /// Stops async and nested runs at their deadlines.
+    pub(crate) timer: &'a Timer,
+}
+
+/// The engine, which a pending run keeps alive.
+pub(crate) trait Owner: Send + Sync {
+    fn executor(&self) -> Executor<'_>;
+}
+
+#[derive(Default)]
+struct Slot {
+    tensor: Option<Tensor>,
+    reads_left: u32,
+}
+
+pub(crate) struct Run {
+    plan: Arc<Plan>,
+    states: Arc<OrderedStates>,
+    predictor: Arc<PredictorSettings>,
+    settings: RunSettings,
+    /// The first of its compute streams on each GPU.
+    first_stream: usize,
+    slots: Box<[Mutex<Slot>]>,
+    /// Whether it fails in place of waiting for room.
+    refuses: bool,
+    ending: Ending,
+    /// For a run with a deadline: the step that each segment is at, or [`NOT_RUNNING`].
+    running: Box<[AtomicUsize]>,
+    /// What has become of its [turns](ordered) at ordered state.
+    turns: AtomicU8,
+}
+
+impl Run {
+    pub(crate) fn new(
+        plan: Arc<Plan>,
+        states: Arc<OrderedStates>,
+        predictor: Arc<PredictorSettings>,
+        settings: RunSettings,
+        refuses: bool,
+        inputs: Vec<Tensor>,
+    ) -> Arc<Self> {
+        let slots = plan.reads.iter().map(|_| Mutex::default()).collect();
+        let (first_stream, ending) =
+            (predictor.resources.gpus.take_streams(plan.streams), Ending::default());
+        let watched = if settings.deadline.is_some() { plan.segments.len() } else { 0 };
+        let (running, turns) = ((0..watched).map(|_| NOT_RUNNING.into()).collect(), 0.into());
+        let run = Self {
+            plan,
+            states,
+            predictor,
+            settings,
+            first_stream,
+            slots,
+            refuses,
+            ending,
+            running,
+            turns,
+        };
+        inputs.into_iter().enumerate().for_each(|(slot, tensor)| run.store(slot, tensor));
+        Arc::new(run)
+    }
+
+    /// The graph's outputs, once every segment has succeeded.
+    fn outputs(&self) -> Result<Tensors> {
+        let output = |(name, source): &(Arc<str>, _)| {
+            let mut tensor =
+                self.load(source).ok_or_else(|| Error::misuse("an output was not computed"))?;
+            // A view of the caller's buffer would change when the caller refills that.
+            if tensor.storage().allocation().is_some_and(|allocation| allocation.is_lent) {
+                tensor = tensor.copy_in(|bytes| self.predictor.resources.host.storage(bytes))?;
+            }
+            Ok((name.clone(), tensor))
+        };
+        Ok(Tensors {
+            entries: self.plan.outputs.iter().map(output).collect::<Result<_>>()?,
+            span: None,
+        })
+    }
+
+    #[cold]
+    fn fail(&self, at: usize, error: Error) {
+        // A kernel is told of a deadline as of any other cancellation.
+        let is_late = error.kind() == ErrorKind::Cancelled && self.settings.is_late();
+        let error = if is_late { self.late_in(Some(at)) } else { error };
+        if self.predictor.resources.is_naive && !error.is_end_of_data() {
+            log_safely(|| tracing::warn!("{error}"));
+        }
+        self.ending.fail(at, error);
+    }
+
+    /// Notes the step that a segment is at, for the error of a missed deadline.
+    #[inline]
+    fn note_running(&self, segment: usize, step: usize) {
+        self.running.get(segment).inspect(|running| running.store(step, Relaxed));
+    }
+
+    /// The error of a missed deadline, which names the first node that was running.
+    #[cold]
+    fn late(&self) -> Error {
+        self.late_in(self.running.iter().map(|running| running.load(Relaxed)).min())
+    }
+
+    fn late_in(&self, step: Option<usize>) -> Error {
+        match step.and_then(|at| self.plan.steps.get(at)?.kernel()) {
+            Some(kernel) => {
+                Error::late().arising_in(|| kernel.operator.origin(kernel.name.as_str()))
+            }
+            None => Error::late(),
+        }
+    }
+
+    #[inline]
+    fn check_is_wanted(&self, context: &Context<'_>) -> Result<()> {
+        if self.settings.is_late() {
+            return Err(self.late());
+        }
+        if context.is_cancelled() {
+            return Err(cancelled());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn load(&self, source: &Source) -> Option<Tensor> {
+        match source {
+            Source::Omitted => None,
+            Source::Constant(tensor) => Some(tensor.clone()),
+            Source::Slot(slot) => {
+                let mut slot = self.slots[*slot].lock();
+                slot.reads_left = slot.reads_left.saturating_sub(1);
+                if slot.reads_left == 0 { slot.tensor.take() } else { slot.tensor.clone() }
+            }
+        }
+    }
+
+    #[inline]
+    fn store(&self, slot: ValueId, tensor: Tensor) {
+        let reads_left = self.plan.reads[slot];
+        if reads_left > 0 {
+            *self.slots[slot].lock() = Slot { tensor: Some(tensor), reads_left };
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Text, line by line.
+
+use std::io::{self, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use encoding_rs::{Decoder, Encoding};
+
+use super::field::Field;
+use super::stream::Stream;
+use super::{LARGEST_RECORD, Request, Source, too_large};
+use crate::base::{Error, Result, ensure, list};
+use crate::graph::Input;
+use crate::io::text;
+use crate::tensor::{DType, Span};
+
+const ADVICE: &str = "save the file as UTF-8, or set `encoding` (`--encoding`), \
+                      which is windows-1252 for Excel's plain CSV in western languages";
+const CHUNK: usize = 1 << 16;
+
+/// Decodes a stream and splits it at LF, CRLF and CR.
+pub(super) struct Lines {
+    name: Arc<str>,
+    stream: Stream,
+    decoder: Decoder,
+    bytes: Vec<u8>,
+    decoded: String,
+    /// The current line and those after it, each ending in LF.
+    text: String,
+    /// Where the current line is in `text`, with its LF.
+    line: Range<usize>,
+    /// The current line's number; 0 before the first.
+    pub(super) number: u64,
+    /// While set, `text` keeps every line, so that they can be read again.
+    is_held: bool,
+    follows_cr: bool,
+    /// What comes after `text`, if not more of it.
+    end: Option<Result<()>>,
+    bytes_read: u64,
+    text_made: u64,
+}
+
+impl Lines {
+    pub(super) fn new(stream: Stream, request: &Request) -> Result<Self> {
+        let label = request.options.encoding.as_deref().unwrap_or("utf-8");
+        let encoding = Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+            Error::invalid(format_args!(
+                "`{label}` is not an encoding, such as windows-1252 or shift_jis"
+            ))
+        })?;
+        Ok(Self {
+            name: request.name.clone(),
+            stream,
+            decoder: encoding.new_decoder(),
+            bytes: vec![0; CHUNK],
+            decoded: String::new(),
+            text: String::new(),
+            line: 0..0,
+            number: 0,
+            is_held: false,
+            follows_cr: false,
+            end: None,
+            bytes_read: 0,
+            text_made: 0,
+        })
+    }
+
+    /// Moves to the next line, if there is one.
+    pub(super) fn advance(&mut self) -> Result<bool> {
+        self.line.start = self.line.end;
+        let mut searched = 0;
+        loop {
+            let rest = &self.text[self.line.start..];
+            let found = rest[searched..].find('\n').map(|at| searched + at);
+            searched = found.unwrap_or(rest.len());
+            let blame = |error: Error| error.context(format_args!("line {}", self.number + 1));
+            match &self.end {
+                _ if searched > LARGEST_RECORD => return Err(blame(too_large("the line"))),
+                _ if found.is_some() => break,
+                Some(Err(error)) => return Err(blame(error.clone())),
+                Some(Ok(())) if rest.is_empty() => return Ok(false),
+                Some(Ok(())) => self.text.push('\n'),
+                None => self.refill(),
+            }
+        }
+        self.line.end += searched + 1;
+        self.number += 1;
+        Ok(true)
+    }
+
+    /// Moves to the next line that is not blank, if there is one.
+    pub(super) fn advance_past_blanks(&mut self) -> Result<bool> {
+        while self.advance()? {
+            if !self.line().trim().is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The current line without its end.
+    pub(super) fn line(&self) -> &str {
+        &self.text[self.line.start..self.line.end - 1]
+    }
+
+    /// The current line with an LF.
+    pub(super) fn ended_line(&self) -> &str {
+        &self.text[self.line.clone()]
+    }
+
+    /// Before the first line: keeps all that are read, until they are released.
+    pub(super) fn hold(&mut self) {
+        self.is_held = true;
+    }
+
+    /// The bytes up to the end of the current line, while they are held.
+    pub(super) fn held(&self) -> usize {
+        self.line.end
+    }
+
+    /// Goes back to just after the first `count` of the lines that are held.
+    pub(super) fn rewind(&mut self, count: u64) {
+        let start = self.text.split_inclusive('\n').take(count as usize).map(str::len).sum();
+        (self.line, self.number) = (start..start, count);
+    }
+
+    /// Goes back to just after the first `count` lines, for the last time.
+    pub(super) fn release(&mut self, count: u64) {
+        self.rewind(count);
+        self.is_held = false;
+    }
+
+    /// The place of a record that starts on line `number` and ends on the current one.
+    pub(super) fn span(&self, number: u64) -> Span {
+        let ahead = (self.text.len() - self.line.end) as f64 / self.text_made.max(1) as f64;
+        let read = self.bytes_read as f64 * (1.0 - ahead);
+        let progress = self.stream.size.map(|size| (read / size as f64).clamp(0.0, 1.0) as f32);
+        Span::new(self.name.clone(), Some(("line", number)), progress)
+    }
+
+    fn refill(&mut self) {
+        if !self.is_held {
+            self.text.drain(..self.line.start);
+            self.line = 0..0;
+        }
+        let count = match self.stream.read(&mut self.bytes) {
+            Ok(count) => count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return,
+            Err(error) => return self.end = Some(Err(Error::invalid(error))),
+        };
+        self.decoded.clear();
+        let (bytes, is_last) = (&self.bytes[..count], count == 0);
+        let result =
+            text::decode_more(&mut self.decoder, bytes, is_last, &mut self.decoded, ADVICE);
+        if is_last || result.is_err() {
+            self.end = Some(result);
+        }
+
+        let before = self.text.len();
+        for piece in self.decoded.split_inclusive('\r') {
+            let piece = piece.strip_prefix('\n').filter(|_| self.follows_cr).unwrap_or(piece);
+            let ended = piece.strip_suffix('\r');
+            self.text.push_str(ended.unwrap_or(piece));
+            self.text.extend(ended.map(|_| '\n'));
+            self.follows_cr = ended.is_some();
+        }
+        self.bytes_read += count as u64;
+        self.text_made += (self.text.len() - before) as u64;
+    }
+}
+
+/// Each line as a string, blank ones included.
+pub(super) struct Text(Lines);
+
+impl Text {
+    /// Whether lines are all that the inputs need.
+    pub(super) fn serves(inputs: &[Input]) -> bool {
+        matches!(inputs, [input] if input.dtype() == DType::String)
+    }
+
+    pub(super) fn open(lines: Lines, request: &Request) -> Result<Self> {
+        ensure!(
+            Self::serves(&request.inputs),
+            "lines of text serve a single string input, not {}",
+            list(request.inputs.iter().map(|input| format!("{}: {input}", input.name())))
+        );
+        ensure!(request.options.columns.is_empty(), "lines of text have no columns to choose from");
+        Field::new(&request.inputs[0]).fit(&[])?;
+        Ok(Self(lines))
+    }
+}
+
+impl Source for Text {
+    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>> {
+        if !self.0.advance()? {
+            return Ok(None);
+        }
+        fields[0].push_string(self.0.line().as_bytes());
+        fields[0].fit(&[])?;
+        Ok(Some(self.0.span(self.0.number)))
+    }
+}

@@ -1,0 +1,173 @@
+//! CSV and TSV, as programs, spreadsheets and people save them.
+
+mod head;
+mod marks;
+mod rows;
+mod sample;
+#[cfg(test)]
+mod tests;
+
+use self::head::Head;
+use self::marks::{Marks, shows_comma};
+use self::rows::{Row, Splitter};
+use super::columns::Columns;
+use super::field::Field;
+use super::lines::Lines;
+use super::{Request, Source, excerpt, json, value};
+use crate::base::{Error, Result, ensure};
+use crate::tensor::{DType, Span};
+
+/// The usual ones. Of two that split a table equally well, the earlier is less likely in a cell.
+pub(super) const DELIMITERS: [char; 4] = ['\t', ';', '|', ','];
+
+pub(super) struct Table {
+    lines: Lines,
+    splitter: Splitter,
+    row: Row,
+    cells: Cells,
+    /// Kept until it has been warned of an empty row.
+    request: Option<Request>,
+}
+
+/// What to make of a row's cells.
+struct Cells {
+    /// Empty strings without a header.
+    names: Vec<String>,
+    /// The columns that fill each input.
+    bound: Vec<Vec<usize>>,
+    marks: Marks,
+    /// Whether spaces around a string only set it off from the delimiters, as in the header.
+    is_padded: bool,
+}
+
+impl Table {
+    pub(super) fn open(mut lines: Lines, is_tsv: bool, request: &Request) -> Result<Self> {
+        lines.hold();
+        let head = Head::read(&mut lines, is_tsv, request)?;
+        let head =
+            head.ok_or_else(|| Error::invalid("the table is empty, without even a header"))?;
+        let names = head.names();
+        let bound = Columns { kind: "column", names: &names }.bind(request);
+        let bound =
+            bound.map_err(|error| error.context(format_args!("line {}", head.lines_above + 1)))?;
+
+        // A column that is not read may hold anything, so it casts doubt but does not set the mark.
+        let has_commas = head.rows.iter().flat_map(Row::trimmed).any(shows_comma);
+        let mut marks = Marks::new(request.options.decimal, head.delimiter != ';' && !has_commas);
+        let mut fields = request.fields();
+        for (field, columns) in
+            fields.iter().zip(&bound).filter(|(field, _)| field.dtype() != DType::String)
+        {
+            for row in head.rows.iter().filter(|_| columns.len() > 1 || !field.takes_lists()) {
+                columns.iter().filter_map(|&at| row.get(at)).for_each(|cell| marks.learn(cell));
+            }
+        }
+        let pads = |header: &Row| {
+            header.used() > 1 && (1..header.used()).all(|at| header.cell(at).starts_with(' '))
+        };
+        let is_padded = head.header.as_ref().is_some_and(pads);
+        let mut cells = Cells { names, bound, marks, is_padded };
+        if let Some(first) = head.rows.first() {
+            cells.fill(first, &mut fields)?;
+        }
+
+        let (mut splitter, mut row) = (Splitter::new(head.delimiter, is_tsv), Row::default());
+        lines.release(head.lines_above);
+        if head.header.is_some() {
+            splitter.read(&mut lines, &mut row)?;
+        }
+        Ok(Self { lines, splitter, row, cells, request: Some(request.clone()) })
+    }
+}
+
+impl Source for Table {
+    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>> {
+        let next = self.lines.number + 1;
+        if !self.splitter.read(&mut self.lines, &mut self.row)? {
+            return Ok(None);
+        }
+        ensure!(
+            self.row.line == next || self.cells.names.len() > 1,
+            "line {next} is empty, which in a table of one column may be a missing value; \
+             delete the line, or write the value, such as NaN or \"\""
+        );
+        if let Some(request) = self.request.take_if(|_| self.row.line > next) {
+            request.warn(format_args!(
+                "line {next}: this empty row and any others are left out, \
+                 so the records after it do not line up with the file's rows"
+            ));
+        }
+        self.cells.fill(&self.row, fields)?;
+        Ok(Some(self.lines.span(self.row.line)))
+    }
+}
+
+impl Cells {
+    fn fill(&mut self, row: &Row, fields: &mut [Field]) -> Result<()> {
+        let in_line = |error: Error| error.context(format_args!("line {}", row.line));
+        self.check(row).map_err(in_line)?;
+        for (field, columns) in fields.iter_mut().zip(&self.bound) {
+            for &at in columns {
+                let keeps_spaces =
+                    field.dtype() == DType::String && (!self.is_padded || row.is_quoted(at));
+                let cell = if keeps_spaces { row.cell(at) } else { row.cell(at).trim() };
+                let pushed = match columns.len() {
+                    1 => push_whole(field, cell, &mut self.marks),
+                    _ => push_element(field, cell, &mut self.marks),
+                };
+                pushed.map_err(|error| {
+                    in_line(match &self.names[at][..] {
+                        "" => error.context(format_args!("column {}", at + 1)),
+                        name => error.context(format_args!("column `{name}`")),
+                    })
+                })?;
+            }
+            if columns.len() > 1 {
+                field.fit_columns(columns.len()).map_err(in_line)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, row: &Row) -> Result<()> {
+        let (width, cells) = (self.names.len(), row.len());
+        ensure!(
+            !row.cell(0).starts_with('\u{feff}'),
+            "a byte order mark shows that another file starts here; remove it, and any header"
+        );
+        ensure!(cells >= width, "the row has only {cells} of the table's {width} cells");
+        ensure!(
+            cells == width || row.used() <= width,
+            "the row has {} cells, but the table has {width}; \
+             put quotes around a cell that contains the delimiter",
+            row.used()
+        );
+        ensure!(
+            width == 1 || !row.trimmed().take(width).eq(self.names.iter().map(String::as_str)),
+            "the header is repeated here; remove it"
+        );
+        Ok(())
+    }
+}
+
+/// Fills a field from one cell, which may hold a list.
+fn push_whole(field: &mut Field, cell: &str, marks: &mut Marks) -> Result<()> {
+    let (is_text, takes_lists) = (field.dtype() == DType::String, field.takes_lists());
+    if cell.trim_start().starts_with('[') && (takes_lists || !is_text) {
+        let shape = json::push(field, cell)?;
+        return field.fit(&shape);
+    }
+    ensure!(
+        is_text || !takes_lists || !cell.contains([',', ' ']),
+        "{} may be one number or several; write a list in brackets, as in [1, 2.5]",
+        excerpt(cell)
+    );
+    push_element(field, cell, marks)?;
+    field.fit(&[])
+}
+
+fn push_element(field: &mut Field, cell: &str, marks: &mut Marks) -> Result<()> {
+    let text =
+        if field.dtype() == DType::String { cell } else { marks.plain(cell, field.dtype())? };
+    value::push(field, text)
+}

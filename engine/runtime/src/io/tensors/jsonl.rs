@@ -1,0 +1,154 @@
+//! JSON Lines: objects that hold tensors as nested arrays.
+
+use std::io::Write;
+use std::ops::RangeInclusive;
+
+use serde::{Serialize, Serializer};
+
+use super::blame;
+use super::temporary::TemporaryFile;
+use crate::base::{Error, Result};
+use crate::io::numbers::{integer_at, integer_range};
+use crate::io::output_file::{Named, Sink};
+use crate::io::unavailable;
+use crate::tensor::{DType, Tensor, bf16, f16};
+
+/// A file that is written as the batches come.
+pub(super) struct Objects(pub(super) TemporaryFile);
+
+impl Sink for Objects {
+    fn append(&mut self, batch: &[Named<'_>]) -> Result<()> {
+        write(&mut self.0.file, batch)
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.0.publish()
+    }
+}
+
+fn write(mut file: impl Write, tensors: &[Named<'_>]) -> Result<()> {
+    let elements = tensors.iter().map(|(name, tensor)| Elements::of(tensor).map_err(blame(name)));
+    let elements = elements.collect::<Result<Vec<_>>>()?;
+    let mut first_axes = tensors.iter().map(|(_, tensor)| tensor.shape().first());
+    let rows = first_axes.next().flatten().filter(|&rows| first_axes.all(|n| n == Some(rows)));
+
+    for row in 0..rows.copied().unwrap_or(1) {
+        let fields = tensors.iter().zip(&elements).map(|((name, tensor), elements)| {
+            let shape = &tensor.shape()[usize::from(rows.is_some())..];
+            (name, Block { elements, shape, index: row })
+        });
+        serde_json::Serializer::new(&mut file).collect_map(fields).map_err(unavailable)?;
+        file.write_all(b"\n").map_err(unavailable)?;
+    }
+    Ok(())
+}
+
+/// A tensor's elements, each of which can be had in a type that serde knows.
+enum Elements<'a> {
+    Bool(&'a [bool]),
+    /// The bytes, those of one element, and the type's range.
+    Integer(&'a [u8], usize, RangeInclusive<i128>),
+    Half(&'a [f16]),
+    Brain(&'a [bf16]),
+    Single(&'a [f32]),
+    Double(&'a [f64]),
+    /// All the strings, and their offsets.
+    Text(&'a str, &'a [usize]),
+}
+
+impl<'a> Elements<'a> {
+    fn of(tensor: &'a Tensor) -> Result<Self> {
+        Ok(match tensor.dtype() {
+            DType::Bool => Self::Bool(tensor.data()?),
+            DType::F16 => Self::Half(tensor.data()?),
+            DType::BF16 => Self::Brain(tensor.data()?),
+            DType::F32 => Self::Single(tensor.data()?),
+            DType::F64 => Self::Double(tensor.data()?),
+            DType::String => {
+                let offsets = tensor.string_offsets()?;
+                let text = str::from_utf8(&tensor.raw()?[size_of_val(offsets)..]).ok();
+                let text = text.filter(|text| offsets.iter().all(|&at| text.is_char_boundary(at)));
+                let binary = || Error::unsupported("JSON holds only UTF-8 strings; write .npz");
+                Self::Text(text.ok_or_else(binary)?, offsets)
+            }
+            dtype => {
+                let unknown = || Error::unsupported(format_args!("JSON cannot hold {dtype}"));
+                Self::Integer(
+                    tensor.bytes()?,
+                    dtype.size(),
+                    integer_range(dtype).ok_or_else(unknown)?,
+                )
+            }
+        })
+    }
+}
+
+/// One of the consecutive blocks of `shape` that the elements make up.
+struct Block<'a> {
+    elements: &'a Elements<'a>,
+    shape: &'a [usize],
+    index: usize,
+}
+
+impl Serialize for Block<'_> {
+    fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
+        let Self { elements, shape, index } = *self;
+        match (shape, elements) {
+            ([size, shape @ ..], _) => json.collect_seq((0..*size).map(|at| Self {
+                elements,
+                shape,
+                index: index * size + at,
+            })),
+            ([], Elements::Bool(values)) => values[index].serialize(json),
+            ([], Elements::Integer(bytes, size, range)) => {
+                integer_at(&bytes[index * size..][..*size], range).serialize(json)
+            }
+            ([], Elements::Half(values)) => float(values[index].to_f32(), json),
+            ([], Elements::Brain(values)) => float(values[index].to_f32(), json),
+            ([], Elements::Single(values)) => float(values[index], json),
+            ([], Elements::Double(values)) => float(values[index], json),
+            ([], Elements::Text(text, offsets)) => {
+                text[offsets[index]..offsets[index + 1]].serialize(json)
+            }
+        }
+    }
+}
+
+/// JSON has no numbers that are not finite, so those are strings, as in protobuf's JSON.
+fn float<S: Serializer>(x: impl Serialize + Into<f64> + Copy, json: S) -> Result<S::Ok, S::Error> {
+    match x.into() {
+        f64::INFINITY => json.serialize_str("Infinity"),
+        f64::NEG_INFINITY => json.serialize_str("-Infinity"),
+        wide if wide.is_nan() => json.serialize_str("NaN"),
+        _ => x.serialize(json),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn json(tensors: &[Named<'_>]) -> String {
+        let mut bytes = Vec::new();
+        write(&mut bytes, tensors).unwrap();
+        String::from_utf8(bytes).unwrap()
+    }
+
+    #[test]
+    fn a_shared_first_axis_gives_a_line_for_each_position() {
+        let text = Tensor::from_strings(&[2], &["é\"", "\n"]).unwrap();
+        let score = Tensor::new(&[2, 2], vec![0.1, f32::NAN, f32::INFINITY, -2.0]).unwrap();
+        let expected =
+            [r#"{"text":"é\"","score":[0.1,"NaN"]}"#, r#"{"text":"\n","score":["Infinity",-2.0]}"#];
+        assert!(json(&[("text", &text), ("score", &score)]).lines().eq(expected));
+        assert_eq!(json(&[("none", &Vec::<u8>::new().into())]), "");
+    }
+
+    #[test]
+    fn other_tensors_make_one_object() {
+        let ids = Tensor::new(&[2, 1], vec![u64::MAX, 0]).unwrap();
+        let line = json(&[("ids", &ids), ("ok", &Tensor::scalar(true))]);
+        assert_eq!(line, "{\"ids\":[[18446744073709551615],[0]],\"ok\":true}\n");
+        assert_eq!(json(&[("a", &vec![-1_i8].into()), ("b", &ids)]).lines().count(), 1);
+    }
+}

@@ -1,0 +1,107 @@
+//! The formats of tensor files, and the choice between them.
+
+mod jsonl;
+pub(super) mod npy;
+pub(super) mod npz;
+pub(super) mod safetensors;
+mod spill;
+mod spool;
+mod temporary;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use self::spool::Archive;
+use self::temporary::TemporaryFile;
+use super::output_file::Sink;
+use super::text;
+use crate::base::{Error, Result, ensure, list};
+use crate::graph::Input;
+use crate::tensor::{DType, Tensor};
+
+/// The extension of the binary format that starts with these bytes.
+pub(super) fn recognise(bytes: &[u8]) -> Option<&'static str> {
+    match bytes {
+        _ if npy::recognises(bytes) => Some("npy"),
+        _ if npz::recognises(bytes) => Some("npz"),
+        _ if safetensors::recognises(bytes) => Some("safetensors"),
+        _ => None,
+    }
+}
+
+/// Whether files with this extension are text that may hold many records.
+pub(super) fn holds_records(extension: &str) -> bool {
+    matches!(extension, "csv" | "tsv" | "tab" | "json" | "jsonl" | "ndjson")
+}
+
+/// Reads the tensor `name` from a file's content, in the form that `input` wants, if given.
+pub(super) fn decode(
+    bytes: &[u8],
+    extension: &str,
+    name: &str,
+    input: Option<&Input>,
+) -> Result<Tensor> {
+    let format = match extension {
+        "npy" | "npz" | "safetensors" | "txt" => extension,
+        _ => recognise(bytes).unwrap_or("txt"),
+    };
+    let tensor = match format {
+        "npy" => npy::read(bytes),
+        "npz" => npz::read(bytes, name),
+        "safetensors" => safetensors::read(bytes, name),
+        _ if input.is_some() && holds_records(extension) => Err(Error::invalid(format_args!(
+            "a .{extension} file holds records, not one tensor: read it as a data set (`--data`), \
+             or name it .txt to take each line as text"
+        ))),
+        _ => read_lines(bytes, input),
+    }?;
+    match input {
+        Some(input) => input.convert(tensor),
+        None => Ok(tensor),
+    }
+}
+
+fn read_lines(bytes: &[u8], input: Option<&Input>) -> Result<Tensor> {
+    if let Some(input) = input {
+        ensure!(
+            input.dtype() == DType::String,
+            "input `{}` is {input}, which needs a .npy, .npz or .safetensors file; \
+             text serves only strings",
+            input.name()
+        );
+    }
+    let text = text::decode(bytes)?.replace("\r\n", "\n");
+    let lines: Vec<_> = text.split_terminator(['\n', '\r']).collect();
+    match input {
+        Some(input @ Input { name, .. }) if input.shape() == Some(&[]) => {
+            let found = lines.len();
+            ensure!(found == 1, "input `{name}` takes a single line, but there are {found}");
+            Tensor::from_strings(&[], &lines)
+        }
+        _ => Tensor::from_strings(&[lines.len()], &lines),
+    }
+}
+
+/// The position of `wanted` among an archive's entries, or of its only one.
+fn choose(entries: &[String], wanted: &str) -> Result<usize> {
+    let position = entries.iter().position(|entry| entry == wanted);
+    position.or((entries.len() == 1).then_some(0)).ok_or_else(|| {
+        Error::invalid(format_args!("no entry is named `{wanted}`; there are {}", list(entries)))
+    })
+}
+
+/// Puts a tensor's name in front of an error.
+pub(super) fn blame(name: &str) -> impl Fn(Error) -> Error {
+    move |error| error.context(format_args!("`{name}`"))
+}
+
+/// Checks that a file can be written, without leaving a trace.
+pub(super) fn prepare(path: &Path, extension: &str) -> Result<Box<dyn Sink>> {
+    Ok(match extension {
+        "npz" => Box::new(Archive::new(TemporaryFile::new(path)?, npz::FORMAT)),
+        "safetensors" => Box::new(Archive::new(TemporaryFile::new(path)?, safetensors::FORMAT)),
+        "jsonl" => Box::new(jsonl::Objects(TemporaryFile::new(path)?)),
+        _ => return Err(Error::invalid("an output file must end in .npz, .safetensors or .jsonl")),
+    })
+}

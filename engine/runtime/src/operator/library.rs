@@ -1,0 +1,125 @@
+//! A plugin's file: reading it, and mapping just what was read, for good.
+//!
+//! The dynamic linker opens the file again, by its path. Giving it our descriptor would lose
+//! `$ORIGIN` and a debugger's symbols. So the path must name the same unchanged file before and
+//! after, or the library is closed before the engine has called it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::hash::{DefaultHasher, Hasher};
+use std::io::Read;
+use std::mem::ManuallyDrop;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use dlopen2::raw::Library;
+use opweave_abi as abi;
+use parking_lot::Mutex;
+
+use super::elf;
+use super::math::MathLibraries;
+use crate::base::{Error, ErrorKind, Result, ensure};
+
+/// The length and a hash of a file's content.
+pub(super) type Fingerprint = (usize, u64);
+
+/// What each path held when this process first mapped it. The dynamic linker knows a library by its
+/// path, and would silently answer with that old code.
+static MAPPED: Mutex<BTreeMap<PathBuf, Fingerprint>> = Mutex::new(BTreeMap::new());
+
+/// A library that is mapped.
+#[derive(Clone, Copy)]
+pub(super) struct Code {
+    pub(super) init: abi::PluginInit,
+    pub(super) math: MathLibraries,
+}
+
+pub(crate) struct LibraryFile {
+    /// Absolute, so that the dynamic linker will not search for it.
+    pub(super) path: PathBuf,
+    pub(crate) bytes: Vec<u8>,
+    /// Open, so that no other file gets its inode.
+    _file: File,
+    version: Version,
+}
+
+/// A file's device and inode, its size, and when it was last written.
+type Version = (u64, u64, u64, i64, i64);
+
+fn version(file: &Metadata) -> Version {
+    (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec())
+}
+
+impl LibraryFile {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let path = fs::canonicalize(path).map_err(Error::invalid)?;
+        ensure!(path.is_file(), "it is not a file");
+        let (mut file, mut bytes) = (File::open(&path).map_err(Error::invalid)?, Vec::new());
+        let version = version(&file.metadata().map_err(Error::invalid)?);
+        file.read_to_end(&mut bytes).map_err(Error::invalid)?;
+        Ok(Self { path, bytes, _file: file, version })
+    }
+
+    pub(super) fn fingerprint(&self) -> Fingerprint {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(&self.bytes);
+        (self.bytes.len(), hasher.finish())
+    }
+
+    /// Maps the file, or a `copy` of its bytes that nothing else writes to.
+    ///
+    /// # Safety
+    /// The library must keep the rules of the ABI, and not be overwritten in place.
+    pub(super) unsafe fn map(&self, copy: Option<&Path>, content: Fingerprint) -> Result<Code> {
+        let (path, mut mapped) = (copy.unwrap_or(&self.path), MAPPED.lock());
+        ensure!(
+            mapped.get(path).is_none_or(|&first| first == content),
+            "it has changed since this process loaded it; load it as replaceable to get the new code"
+        );
+        let check_is_unchanged = || {
+            let is_same = |now: Metadata| version(&now) == self.version;
+            let why = "the file was replaced while it was being loaded; try again";
+            let is_unchanged = copy.is_some() || fs::metadata(path).is_ok_and(is_same);
+            is_unchanged.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unavailable, why))
+        };
+        let refused = |error| match error {
+            dlopen2::Error::OpeningLibraryError(why) | dlopen2::Error::SymbolGettingError(why) => {
+                Error::invalid(why)
+            }
+            other => Error::invalid(other),
+        };
+        check_is_unchanged()?;
+        let library = Library::open_with_flags(path, Some(libc::RTLD_NOW | libc::RTLD_LOCAL));
+        if let Err(error) = check_is_unchanged() {
+            // Closing may leave it mapped, and then the path stands for code that nobody has checked.
+            drop(library);
+            if Library::open_with_flags(path, Some(libc::RTLD_NOW | libc::RTLD_NOLOAD)).is_ok() {
+                mapped.entry(path.into()).or_default();
+            }
+            return Err(error);
+        }
+        // Never closed: its thread-local destructors and its PTX must outlive every engine.
+        let library = ManuallyDrop::new(library.map_err(refused)?);
+        mapped.insert(path.into(), content);
+        // SAFETY: by the ABI, the symbol has this type.
+        let init = unsafe { library.symbol(elf::ENTRY) }.map_err(refused)?;
+        Ok(Code { init, math: MathLibraries::of(&library) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_replaced_after_its_check_is_not_mapped() {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, new] = ["plugin.so", "new.so"].map(|name| folder.path().join(name));
+        [&path, &new].iter().for_each(|path| fs::write(path, "same size").unwrap());
+        let file = LibraryFile::read(&path).unwrap();
+        fs::rename(new, &path).unwrap();
+        // SAFETY: neither file is a library, so no code runs.
+        let error = unsafe { file.map(None, file.fingerprint()) }.err().unwrap();
+        assert!(error.message().contains("replaced while it was being loaded"), "{error}");
+    }
+}

@@ -1,0 +1,82 @@
+//! Plugins and their operators. Built-ins, libraries and in-process operators all arrive through
+//! the same entry point of the ABI.
+
+pub(crate) mod attrs;
+mod cache;
+mod description;
+pub(crate) mod elf;
+pub(crate) mod host;
+pub(crate) mod info;
+pub(crate) mod library;
+pub(crate) mod loader;
+mod math;
+mod options;
+mod registry;
+mod resources;
+
+use std::sync::{Arc, OnceLock};
+
+use opweave_abi as abi;
+
+pub(crate) use self::cache::{CallCache, CallKey};
+pub(crate) use self::description::{Example, MOST_OUTPUTS, Operator};
+pub use self::info::{AttrInfo, OperatorInfo, PortInfo};
+pub(crate) use self::registry::{Catalog, Registry, too_new};
+pub(crate) use self::resources::Resources;
+use crate::base::{Error, Result};
+
+/// What a session handle points at.
+pub(crate) struct Session {
+    /// `None` for the built-ins.
+    pub(crate) name: Option<String>,
+}
+
+/// A plugin's instance in one engine. It shuts down when its last operator is dropped.
+pub(crate) struct Instance {
+    /// Apart from the instance, since the plugin may use it while that is being dropped.
+    pub(crate) session: Arc<Session>,
+    /// Only its versions, context and callback are still valid.
+    pub(crate) raw: abi::Plugin,
+    /// The file that a replaceable plugin was mapped from, which is kept for debuggers.
+    pub(crate) copy: OnceLock<loader::HiddenCopy>,
+    /// The options that it has asked for as secrets.
+    pub(crate) secret_options: OnceLock<Vec<String>>,
+}
+
+// SAFETY: by the ABI's rule 5, `shutdown` may be called on any thread.
+unsafe impl Send for Instance {}
+// SAFETY: a shared reference only reads plain fields.
+unsafe impl Sync for Instance {}
+
+impl Instance {
+    pub(crate) fn check_flags(&self, flags: u32, known: u32) -> Result<()> {
+        check_flags(&self.raw, flags, known)
+    }
+}
+
+/// Refuses a plugin of another major version, or with flags outside `known`.
+pub(crate) fn check_flags(plugin: &abi::Plugin, flags: u32, known: u32) -> Result<()> {
+    if plugin.abi_major == abi::ABI_MAJOR && flags & !known == 0 {
+        return Ok(());
+    }
+    Err(Error::unsupported(format_args!(
+        "it was built for version {}.{} of the plugin ABI and needs what this engine, with \
+         version {}.{}, does not have",
+        plugin.abi_major,
+        plugin.abi_minor,
+        abi::ABI_MAJOR,
+        abi::ABI_MINOR
+    )))
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        if let Some(shutdown) = self.raw.shutdown {
+            let name = self.session.name.as_deref().unwrap_or_default();
+            // SAFETY: every operator, and so every kernel, holds this instance: it is the last call.
+            unsafe {
+                host::log_failure(shutdown(self.raw.context), format_args!("plugin `{name}`"))
+            };
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! Exchanging tensors with other libraries through DLPack, without copies where possible.
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+use std::slice;
+
+use opweave_abi as abi;
+use opweave_plugin::__private::dtype_from_abi;
+
+use crate::base::{Error, Result, ensure};
+use crate::tensor::memory::{Allocation, Storage};
+use crate::tensor::{DType, Tensor, byte_size, check_rank, count, outside_pools};
+
+const VERSION: [u32; 2] = [1, 0];
+const READ_ONLY: u64 = 1;
+/// Host memory that CUDA has pinned.
+const DEVICE_CUDA_HOST: i32 = 3;
+
+/// DLPack's struct of this name. Cast a pointer to any other declaration of it.
+#[repr(C)]
+#[derive(Debug)]
+pub struct DLManagedTensorVersioned {
+    /// The major and the minor version.
+    pub version: [u32; 2],
+    /// For the producer's use.
+    pub manager_ctx: *mut c_void,
+    /// What the consumer calls, once, to give back the elements and this struct.
+    pub deleter: Option<unsafe extern "C" fn(*mut Self)>,
+    /// Bit 0 says that the consumer must not change the elements.
+    pub flags: u64,
+    /// The elements.
+    pub dl_tensor: abi::Tensor,
+}
+
+impl Tensor {
+    /// Takes over a DLPack tensor in host memory. Its elements are never changed.
+    ///
+    /// They are copied only if they are strided or misaligned, or are booleans with bytes above 1,
+    /// which count as true. Strings have the plugin ABI's type code and layout.
+    ///
+    /// The deleter is called exactly once: before this returns if it fails or copies, and otherwise
+    /// by whichever thread drops the last tensor that shares the elements.
+    ///
+    /// # Safety
+    /// `managed` must be valid as DLPack describes, and the caller's to give away. Nothing may change
+    /// the elements until the deleter is called, which must be possible on any thread.
+    pub unsafe fn from_dlpack(managed: NonNull<DLManagedTensorVersioned>) -> Result<Self> {
+        let owner = Imported(managed);
+        // SAFETY: every version starts with this field.
+        let [major, minor] = unsafe { (*managed.as_ptr()).version };
+        if major != VERSION[0] {
+            return Err(Error::unsupported(format_args!(
+                "the tensor has DLPack version {major}.{minor}, and only 1.x is supported"
+            )));
+        }
+        // SAFETY: the caller's promise, for a version whose layout we know. `owner` keeps the
+        // elements until it is dropped, which is after any copy.
+        unsafe {
+            let layout = Layout::read(&(*managed.as_ptr()).dl_tensor)?;
+            let Some(address) = layout.shareable()? else { return layout.copy() };
+            let storage =
+                Storage::foreign(Allocation { is_lent: true, ..Allocation::new(address, owner) });
+            Ok(Self::over(storage, layout.dtype, &layout.shape))
+        }
+    }
+
+    /// Gives a tensor in host memory away as DLPack, without copying. The receiver calls the deleter
+    /// once, on any thread, and may do so after the engine is gone.
+    ///
+    /// It is marked read-only unless its memory is the engine's own and nothing else shares it, as
+    /// with most outputs of a run.
+    ///
+    /// ```
+    /// use opweave::Tensor;
+    ///
+    /// let tensor = Tensor::from(vec![1.0_f32, 2.0]);
+    /// let managed = tensor.clone().into_dlpack()?;
+    /// // SAFETY: it is valid, and nothing else uses it.
+    /// let back = unsafe { Tensor::from_dlpack(managed) }?;
+    /// assert_eq!(back.data::<f32>()?.as_ptr(), tensor.data::<f32>()?.as_ptr());
+    /// # Ok::<(), opweave::Error>(())
+    /// ```
+    pub fn into_dlpack(self) -> Result<NonNull<DLManagedTensorVersioned>> {
+        self.raw()?;
+        let managed = DLManagedTensorVersioned {
+            version: VERSION,
+            manager_ctx: ptr::null_mut(),
+            deleter: Some(Exported::delete),
+            flags: if self.is_writable() { 0 } else { READ_ONLY },
+            dl_tensor: abi::Tensor::ABSENT,
+        };
+        let strides = row_major(self.shape());
+        let exported = Box::leak(Box::new(Exported { managed, strides, tensor: self }));
+        // The description points into the tensor, so it is made once that has its place.
+        exported.managed.dl_tensor =
+            abi::Tensor { strides: exported.strides.as_ptr(), ..exported.tensor.to_abi() };
+        Ok(NonNull::from(exported).cast())
+    }
+}
+
+/// A tensor that was given away, behind the struct that the consumer sees.
+#[repr(C)]
+struct Exported {
+    managed: DLManagedTensorVersioned,
+    strides: Vec<i64>,
+    tensor: Tensor,
+}
+
+impl Exported {
+    unsafe extern "C" fn delete(managed: *mut DLManagedTensorVersioned) {
+        if !managed.is_null() {
+            // SAFETY: the consumer calls this once, with the box that `into_dlpack` leaked.
+            drop(unsafe { Box::from_raw(managed.cast::<Self>()) });
+        }
+    }
+}
+
+/// Another library's tensor, which goes back to it when this is dropped.
+struct Imported(NonNull<DLManagedTensorVersioned>);
+
+// SAFETY: it only calls the deleter, which `from_dlpack`'s caller allows on any thread.
+unsafe impl Send for Imported {}
+// SAFETY: a shared reference gives access to nothing.
+unsafe impl Sync for Imported {}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        // SAFETY: the tensor is ours, and the deleter has the same place in every version.
+        unsafe {
+            if let Some(deleter) = (*self.0.as_ptr()).deleter {
+                deleter(self.0.as_ptr());
+            }
+        }
+    }
+}
+
+/// A checked description of elements in host memory.
+struct Layout {
+    first: *mut u8,
+    dtype: DType,
+    shape: Vec<usize>,
+    /// In elements.
+    strides: Vec<i64>,
+}
+
+impl Layout {
+    /// # Safety
+    /// The shape and the strides must each be null or hold `ndim` numbers.
+    unsafe fn read(tensor: &abi::Tensor) -> Result<Self> {
+        let abi::Tensor { data, device, ndim, dtype, shape, strides, byte_offset } = *tensor;
+        if ![abi::DEVICE_CPU, DEVICE_CUDA_HOST].contains(&device.kind) {
+            return Err(Error::unsupported(format_args!(
+                "the tensor is on DLPack device type {}; copy it to the CPU first",
+                device.kind
+            )));
+        }
+        let abi::DataType { code, bits, lanes } = dtype;
+        let dtype = dtype_from_abi(dtype).ok_or_else(|| {
+            Error::unsupported(format_args!(
+                "the DLPack type with code {code}, bits {bits} and lanes {lanes} is not supported"
+            ))
+        })?;
+        ensure!(ndim >= 0, "the tensor's rank is {ndim}");
+        check_rank(ndim as usize)?;
+        ensure!(ndim == 0 || !shape.is_null(), "the tensor has rank {ndim} and a null shape");
+        // SAFETY: the caller's promise.
+        let [sizes, strides] =
+            [shape, strides].map(|list| unsafe { abi::slice(list, ndim as u64) });
+        ensure!(sizes.iter().all(|&size| size >= 0), "the shape {sizes:?} has a negative size");
+        let shape: Vec<_> = sizes.iter().map(|&size| size as usize).collect();
+        let size = byte_size(dtype, &shape, 0)?;
+        ensure!(size <= isize::MAX as usize, "{dtype} {shape:?} is too large");
+        ensure!(shape.contains(&0) || !data.is_null(), "the data of {dtype} {shape:?} is null");
+        let strides = if strides.is_empty() { row_major(&shape) } else { strides.to_vec() };
+        let first = data.cast::<u8>().wrapping_add(byte_offset as usize);
+        Ok(Self { first, dtype, shape, strides })
+    }
+
+    /// The first element, if a tensor can use the elements where they are.
+    ///
+    /// # Safety
+    /// The elements must be there.
+    unsafe fn shareable(&self) -> Result<Option<NonNull<u8>>> {
+        let len = count(&self.shape)?;
+        if len == 0 {
+            return Ok(None);
+        }
+        let mut axes = self.shape.iter().zip(&self.strides).zip(row_major(&self.shape));
+        let is_plain = axes.all(|((&size, &stride), plain)| size == 1 || stride == plain)
+            && self.first.addr().is_multiple_of(self.dtype.size());
+        let is_shareable = match self.dtype {
+            DType::String => {
+                ensure!(is_plain, "a tensor of strings must be contiguous and aligned to 8 bytes");
+                // SAFETY: strings start with this many offsets, which are aligned.
+                let offsets = unsafe { slice::from_raw_parts(self.first.cast::<i64>(), len + 1) };
+                ensure!(
+                    offsets[0] == 0 && offsets.is_sorted(),
+                    "the offsets of strings must start at 0 and never fall"
+                );
+                true
+            }
+            DType::Bool if is_plain => {
+                // SAFETY: this many bytes, without gaps.
+                let bytes = unsafe { slice::from_raw_parts(self.first, len) };
+                bytes.iter().fold(0, |bits, byte| bits | byte) <= 1
+            }
+            _ => is_plain,
+        };
+        Ok(NonNull::new(self.first).filter(|_| is_shareable))
+    }
+
+    /// # Safety
+    /// The elements must be there.
+    unsafe fn copy(&self) -> Result<Tensor> {
+        let Self { first, dtype, ref shape, ref strides } = *self;
+        if dtype == DType::String {
+            // Any strings but none are shared.
+            return Tensor::from_strings(shape, &[""; 0]);
+        }
+        let gather = match dtype.size() {
+            1 => gather::<1>,
+            2 => gather::<2>,
+            4 => gather::<4>,
+            _ => gather::<8>,
+        };
+        Tensor::read_in(dtype, shape, byte_size(dtype, shape, 0)?, outside_pools, |to| {
+            if !to.is_empty() {
+                // SAFETY: the caller's promise.
+                unsafe { gather(first, shape, strides, to) };
+            }
+            Ok(())
+        })
+    }
+}
+
+/// Copies elements of `SIZE` bytes in row-major order into `to`, which they fill.
+///
+/// # Safety
+/// There must be at least one, and the strides must lead from `first` to each.
+unsafe fn gather<const SIZE: usize>(
+    first: *const u8,
+    shape: &[usize],
+    strides: &[i64],
+    to: &mut [u8],
+) {
+    let step = strides.first().map_or(0, |&stride| (stride as isize).wrapping_mul(SIZE as isize));
+    let start = |index: usize| first.wrapping_offset(step.wrapping_mul(index as isize));
+    // SAFETY: the caller's promise, for the elements with each index on the first axis.
+    unsafe {
+        match shape {
+            [size, rest @ ..] if !rest.is_empty() => {
+                for (index, to) in to.chunks_exact_mut(to.len() / size).enumerate() {
+                    gather::<SIZE>(start(index), rest, &strides[1..], to);
+                }
+            }
+            _ if step == SIZE as isize => {
+                to.copy_from_slice(slice::from_raw_parts(first, to.len()))
+            }
+            _ => {
+                for (index, to) in to.as_chunks_mut::<SIZE>().0.iter_mut().enumerate() {
+                    *to = start(index).cast::<[u8; SIZE]>().read();
+                }
+            }
+        }
+    }
+}
+
+/// The strides of a valid shape without gaps.
+fn row_major(shape: &[usize]) -> Vec<i64> {
+    let after = |axis: usize| shape[axis + 1..].iter().product::<usize>() as i64;
+    (0..shape.len()).map(after).collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,276 @@
+//! The caching pool of one kind of memory.
+
+use std::sync::{Arc, Weak};
+
+use opweave_abi as abi;
+use parking_lot::Mutex;
+
+use super::{ALIGNMENT, Allocation, HOST, Limit, Reservation, Source, Storage};
+use crate::base::{Reaper, Result, Shrink};
+
+/// Sizes are rounded up to one of this many classes for each power of two.
+const CLASSES_PER_DOUBLING: usize = 4;
+/// The cache is emptied before it grows past this many times the most memory ever in use.
+const MOST_CACHED: usize = 4;
+
+/// A cache of this many bytes is worth shrinking once it is idle.
+const WORTH_SHRINKING: usize = 16 << 20;
+
+/// Memory that counts against the limit.
+pub(crate) struct Block {
+    pub(crate) allocation: Allocation,
+    reservation: Reservation,
+    /// In the cache: whether it was there at the last [`Shrink::shrink`] already.
+    is_idle: bool,
+}
+
+impl Block {
+    fn bytes(&self) -> usize {
+        self.reservation.bytes
+    }
+}
+
+type Allocate = Box<dyn Fn(usize) -> Result<Allocation> + Send + Sync>;
+
+/// Recycles the memory of one device. The block freed last is reused first, while it is warm.
+pub(crate) struct Pool {
+    device: abi::Device,
+    limit: Arc<Limit>,
+    allocate: Allocate,
+    recycles: bool,
+    cache: Mutex<Cache>,
+    /// Held while blocks are out of the cache and not yet freed, so that whoever finds the cache
+    /// empty also finds the room.
+    freeing: Mutex<()>,
+    reaper: Reaper,
+}
+
+struct Cache {
+    free: Vec<Vec<Block>>,
+    cached: usize,
+    in_use: usize,
+    peak: usize,
+    is_watched: bool,
+}
+
+impl Cache {
+    /// A GPU's blocks come back as soon as their work is enqueued, so those that are not free yet
+    /// count as in use. Otherwise a queue of runs would empty the cache, which waits for the device.
+    fn is_bloated(&mut self, is_free: impl Fn(&Allocation) -> bool) -> bool {
+        if self.cached / MOST_CACHED > self.peak {
+            let busy = self.free.iter().flatten().filter(|block| !is_free(&block.allocation));
+            self.peak = self.peak.max(self.in_use + busy.map(Block::bytes).sum::<usize>());
+        }
+        self.cached / MOST_CACHED > self.peak
+    }
+}
+
+impl Pool {
+    #[cfg(any(test, feature = "cuda"))]
+    pub(crate) fn new(device: abi::Device, limit: Arc<Limit>, allocate: Allocate) -> Arc<Self> {
+        Self::register(device, limit, allocate, true, Reaper::default())
+    }
+
+    /// A pool in host memory whose cache shrinks when it is idle.
+    pub(crate) fn on_host(limit: Arc<Limit>, reaper: Reaper) -> Arc<Self> {
+        Self::register(HOST, limit, Box::new(Allocation::on_host), true, reaper)
+    }
+
+    /// A pool in host memory that asks `allocate` for each block, in its exact size.
+    pub(crate) fn without_cache(limit: Arc<Limit>, allocate: Allocate) -> Arc<Self> {
+        Self::register(HOST, limit, allocate, false, Reaper::default())
+    }
+
+    fn register(
+        device: abi::Device,
+        limit: Arc<Limit>,
+        allocate: Allocate,
+        recycles: bool,
+        reaper: Reaper,
+    ) -> Arc<Self> {
+        let free = (0..=size_class(isize::MAX as usize).0).map(|_| Vec::new()).collect();
+        let cache = Mutex::new(Cache { free, cached: 0, in_use: 0, peak: 0, is_watched: false });
+        let freeing = Mutex::default();
+        let pool = Arc::new(Self { device, limit, allocate, recycles, cache, freeing, reaper });
+        pool.limit.pools.lock().push(Arc::downgrade(&pool));
+        pool
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn device(&self) -> abi::Device {
+        self.device
+    }
+
+    /// Storage with arbitrary content, for memory that no GPU uses.
+    #[inline]
+    pub(crate) fn storage(self: &Arc<Self>, bytes: usize) -> Result<Storage> {
+        self.cached(bytes, |_| true).map_or_else(|| self.fresh(bytes, |_| true), Ok)
+    }
+
+    /// The last block in the cache that has the right size and is free for the caller.
+    #[inline]
+    pub(crate) fn cached(
+        self: &Arc<Self>,
+        bytes: usize,
+        is_free: impl Fn(&Allocation) -> bool,
+    ) -> Option<Storage> {
+        let (class, size) = size_class(bytes);
+        let mut cache = self.cache.lock();
+        let at = cache.free[class].iter().rposition(|block| is_free(&block.allocation))?;
+        let block = cache.free[class].swap_remove(at);
+        cache.cached -= size;
+        Some(self.hand_out(&mut cache, class, block))
+    }
+
+    /// New storage that will go to the cache.
+    #[inline(never)]
+    pub(crate) fn fresh(
+        self: &Arc<Self>,
+        bytes: usize,
+        is_free: impl Fn(&Allocation) -> bool,
+    ) -> Result<Storage> {
+        if !self.recycles {
+            return self.uncached(bytes);
+        }
+        if self.cache.lock().is_bloated(is_free) {
+            self.empty_cache();
+        }
+        let (class, size) = size_class(bytes);
+        let block = self.block(size)?;
+        Ok(self.hand_out(&mut self.cache.lock(), class, block))
+    }
+
+    /// New storage of an exact size that will not.
+    pub(crate) fn uncached(&self, bytes: usize) -> Result<Storage> {
+        let (block, device) = (self.block(bytes)?, self.device);
+        Ok(Storage { address: block.allocation.address, device, source: Source::Own(block) })
+    }
+
+    #[inline]
+    fn hand_out(self: &Arc<Self>, cache: &mut Cache, class: usize, block: Block) -> Storage {
+        cache.in_use += block.bytes();
+        cache.peak = cache.peak.max(cache.in_use);
+        let (address, device) = (block.allocation.address, self.device);
+        Storage { address, device, source: Source::Pooled(self.clone(), class, Some(block)) }
+    }
+
+    #[inline]
+    pub(super) fn take_back(self: &Arc<Self>, class: usize, block: Block) {
+        let mut cache = self.cache.lock();
+        cache.in_use -= block.bytes();
+        cache.cached += block.bytes();
+        cache.free[class].push(Block { is_idle: false, ..block });
+        if cache.cached >= WORTH_SHRINKING && !std::mem::replace(&mut cache.is_watched, true) {
+            drop(cache);
+            self.reaper.watch(Arc::downgrade(self) as _);
+        }
+    }
+
+    /// Memory of an exact size that is not recycled.
+    pub(crate) fn block(&self, bytes: usize) -> Result<Block> {
+        let attempt = || {
+            let reservation = self.limit.reserve(bytes)?;
+            Ok(Block { allocation: (self.allocate)(bytes)?, reservation, is_idle: false })
+        };
+        self.with_room(attempt)
+    }
+
+    /// Counts memory from elsewhere, such as a model's weights, against the limit.
+    pub(crate) fn reserve(&self, bytes: usize) -> Result<Reservation> {
+        self.with_room(|| self.limit.reserve(bytes))
+    }
+
+    pub(crate) fn empty_cache(&self) {
+        self.free_cached(|_| true);
+    }
+
+    /// Frees the cached blocks that `picks` does.
+    fn free_cached(&self, mut picks: impl FnMut(&mut Block) -> bool) {
+        let (_freeing, mut cache, mut picked) = (self.freeing.lock(), self.cache.lock(), vec![]);
+        cache.free.iter_mut().for_each(|blocks| picked.extend(blocks.extract_if(.., &mut picks)));
+        cache.cached -= picked.iter().map(Block::bytes).sum::<usize>();
+        drop(cache);
+        drop(picked);
+    }
+
+    fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        attempt().or_else(|_| {
+            let pools: Vec<_> = self.limit.pools.lock().iter().filter_map(Weak::upgrade).collect();
+            pools.iter().for_each(|pool| pool.empty_cache());
+            attempt()
+        })
+    }
+}
+
+impl Shrink for Pool {
+    fn shrink(&self) -> bool {
+        self.free_cached(|block| std::mem::replace(&mut block.is_idle, true));
+        let mut cache = self.cache.lock();
+        cache.is_watched = cache.cached >= WORTH_SHRINKING;
+        cache.is_watched
+    }
+}
+
+/// The number and the size of the smallest class that holds `bytes`.
+#[inline]
+pub(crate) fn size_class(bytes: usize) -> (usize, usize) {
+    let last = bytes.clamp(ALIGNMENT, isize::MAX as usize) - 1;
+    let shift = (last.ilog2() - CLASSES_PER_DOUBLING.ilog2()) as usize;
+    let steps = (last >> shift) + 1;
+    (shift * CLASSES_PER_DOUBLING + steps, steps << shift)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ErrorKind;
+
+    fn pool(limit: usize) -> Arc<Pool> {
+        Pool::new(HOST, Limit::new(limit), Box::new(Allocation::on_host))
+    }
+
+    #[test]
+    fn each_class_has_one_size_that_wastes_at_most_a_quarter() {
+        let mut sizes = std::collections::HashMap::new();
+        for bytes in 64..70_000 {
+            let (class, size) = size_class(bytes);
+            assert!(bytes <= size && size * 4 <= bytes * 5, "{bytes} got {size}");
+            assert_eq!(*sizes.entry(class).or_insert(size), size);
+        }
+    }
+
+    #[test]
+    fn freed_storage_is_reused() {
+        let pool = pool(1 << 20);
+        let (first, other) = (pool.storage(1000).unwrap(), pool.storage(1000).unwrap());
+        let address = first.address();
+        assert_ne!(address, other.address());
+        drop(first);
+        assert_eq!(pool.storage(990).unwrap().address(), address);
+        assert_eq!(address.addr() % ALIGNMENT, 0);
+    }
+
+    #[test]
+    fn shrinking_frees_only_what_has_been_idle_for_a_whole_period() {
+        let (pool, large) = (pool(1 << 30), WORTH_SHRINKING);
+        let used = || pool.limit.used.load(std::sync::atomic::Ordering::Relaxed);
+        drop([large, 2 * large].map(|bytes| pool.storage(bytes).unwrap()));
+        assert_eq!((pool.shrink(), used()), (true, 3 * large));
+        drop(pool.storage(large).unwrap());
+        assert_eq!((pool.shrink(), used()), (true, large));
+        assert_eq!((pool.shrink(), used()), (false, 0));
+    }
+
+    #[test]
+    fn the_cache_gives_way_before_the_limit_refuses() {
+        let pool = pool(5000);
+        let other = Pool::new(HOST, pool.limit.clone(), Box::new(Allocation::on_host));
+        drop((pool.storage(1024).unwrap(), other.storage(3072).unwrap()));
+        let _held = pool.storage(2048).unwrap();
+        for bytes in [4096, usize::MAX] {
+            let error = pool.storage(bytes).err().unwrap();
+            assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+            assert!(error.message().contains("OPWEAVE_MEMORY_LIMIT (5000)"), "{error}");
+        }
+    }
+}
