@@ -1,8 +1,9 @@
 """Checks the image example against Pillow and ONNX Runtime, on photographs in many encodings.
 
-usage: pictures.py PHOTOS_FOLDER COMMAND...
+usage: pictures.py PHOTOS_FOLDER PLUGIN COMMAND...
 
-The folder is scikit-image's `skimage/data`. The command is that of `opweave`.
+The folder is scikit-image's `skimage/data`. The plugin is the example's library or its folder, and
+the command is that of `opweave`.
 """
 
 import json
@@ -64,7 +65,7 @@ def percentages(session: onnxruntime.InferenceSession, pixels: NDArray[Any]) -> 
     return np.asarray(100 * odds / odds.sum())
 
 
-def check(photos: Path, opweave: list[str], folder: Path) -> None:
+def check(photos: Path, plugin: str, opweave: list[str], folder: Path) -> None:
     write_pictures(photos, folder / "pictures")
     subprocess.run([sys.executable, EXAMPLE / "resnet18.py", folder], check=True)
     classes = (folder / "classes.txt").read_text(encoding="utf-8").splitlines()
@@ -73,7 +74,7 @@ def check(photos: Path, opweave: list[str], folder: Path) -> None:
     pipeline = pipeline.replace("outputs = {", 'outputs = { pixels = "decode",')
     (folder / "pipeline.toml").write_text(pipeline, encoding="utf-8")
     arguments = ["--data", f"{folder}/pictures", "--batch", "3", "--clones", "2"]
-    arguments += ["--plugin", str(EXAMPLE), "--output", f"{folder}/results.jsonl"]
+    arguments += ["--plugin", plugin, "--output", f"{folder}/results.jsonl"]
     subprocess.run([*opweave, "run", folder / "pipeline.toml", *arguments], check=True)
     rows = map(json.loads, (folder / "results.jsonl").read_bytes().splitlines())
     results = {row["name"]: row for row in rows}
@@ -104,4 +105,4 @@ def check(photos: Path, opweave: list[str], folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        check(Path(sys.argv[1]), sys.argv[2:], Path(scratch))
+        check(Path(sys.argv[1]), sys.argv[2], sys.argv[3:], Path(scratch))
