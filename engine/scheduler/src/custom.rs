@@ -9,8 +9,10 @@
 //!    its body returns, before it releases any successor. So a chain uses one thread.
 //! 3. A thread retires only while it is listed as asleep, when rule 1 cannot be counting on it.
 //!    The latest sleeper is woken first, so that the others do get to retire.
-//! 4. A retired thread may take a while to exit, so it is joined before another takes its place.
-//!    Whoever joins it holds that place meanwhile, and then applies rule 1 again.
+//! 4. A retired thread may take a while to exit, so it keeps its place under the cap. Whoever needs
+//!    that place joins it, and then applies rule 1 again.
+//! 5. A retired thread can push from a thread-local's destructor. It may itself be being joined, so
+//!    it joins nobody, and counts only the threads that have not retired.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, DerefMut};
@@ -43,9 +45,9 @@ struct State {
     /// Thread numbers, with the latest last.
     asleep: Vec<usize>,
     threads: BTreeMap<usize, thread::JoinHandle<()>>,
-    /// Threads that have retired, and how many more of those are being joined.
-    retired: Vec<thread::JoinHandle<()>>,
-    joining: usize,
+    /// Threads that have retired, the earliest first, and more of those that are being joined.
+    retired: VecDeque<thread::JoinHandle<()>>,
+    joining: Vec<thread::ThreadId>,
     peak: usize,
     waited_for_cap: Duration,
     /// Since when the cap has held back as many operations as it does now, if it does.
@@ -58,10 +60,13 @@ impl State {
         self.queues.iter().map(VecDeque::len).sum()
     }
 
-    /// A retired thread other than this one, which can push from a thread-local's destructor.
-    fn take_retired(&mut self) -> Option<thread::JoinHandle<()>> {
-        let is_other = |it: &thread::JoinHandle<()>| it.thread().id() != thread::current().id();
-        self.retired.iter().position(is_other).map(|at| self.retired.remove(at))
+    /// How many places retired threads keep from the calling thread, by rules 4 and 5.
+    fn lingering(&self) -> usize {
+        let retired = self.retired.iter().map(|retired| retired.thread().id());
+        match retired.chain(self.joining.iter().copied()).any(|id| id == thread::current().id()) {
+            true => 0,
+            false => self.retired.len() + self.joining.len(),
+        }
     }
 
     fn held_back(&self, cap: usize) -> usize {
@@ -134,18 +139,20 @@ impl CustomPool {
                     return Ok(());
                 }
                 state = self.lock();
-            } else if state.threads.len() + state.joining >= self.cap {
+            } else if state.threads.len() >= self.cap {
                 break;
-            } else if let Some(retired) = state.take_retired() {
-                state.joining += 1;
+            } else if state.threads.len() + state.lingering() >= self.cap {
+                let Some(retired) = state.retired.pop_front() else { break };
+                let id = retired.thread().id();
+                state.joining.push(id);
                 drop(state);
                 drop(retired.join());
                 state = self.lock();
-                state.joining -= 1;
+                state.joining.retain(|&other| other != id);
             } else {
                 match self.start_thread(&mut state) {
                     Ok(()) => {}
-                    Err(error) if state.threads.is_empty() && state.joining == 0 => {
+                    Err(error) if state.threads.is_empty() && state.joining.is_empty() => {
                         let stranded = state.queues.iter_mut().flat_map(std::mem::take);
                         return Err((error, stranded.collect()));
                     }

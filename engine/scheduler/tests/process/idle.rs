@@ -1,6 +1,10 @@
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 use std::{fs, thread};
+
+use opweave_scheduler::Scope;
 
 use crate::{gate, in_children, scheduler, warm_up};
 
@@ -98,5 +102,38 @@ fn threads_that_are_slow_to_exit_count_against_the_cap() {
             (0..8).for_each(|_| _ = threads.spawn(|| (0..100).for_each(|_| call().unwrap())))
         });
         assert!((1..=3).contains(&MOST.load(SeqCst)), "{MOST:?} threads lived at once");
+    });
+}
+
+#[test]
+fn threads_that_retire_together_can_push_as_they_exit() {
+    /// Meets the other thread's, and then pushes.
+    struct Farewell(Scope, Arc<Barrier>, mpsc::Sender<()>);
+
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            self.1.wait();
+            let ran = self.2.clone();
+            self.0.op("late", ()).blocking().push(move |_, ()| Ok(_ = ran.send(()))).unwrap();
+        }
+    }
+
+    thread_local!(static FAREWELL: Cell<Option<Farewell>> = const { Cell::new(None) });
+
+    in_children(10, |_| {
+        let s = scheduler(|options| {
+            (options.custom_op_threads, options.idle_timeout) = (2, Duration::ZERO)
+        });
+        let (both, (ran, runs)) = (Arc::new(Barrier::new(2)), mpsc::channel());
+        for _ in 0..2 {
+            let farewell = Farewell(s.scope(), both.clone(), ran.clone());
+            let body = s.op("early", ()).blocking().push(move |_, ()| {
+                farewell.1.wait();
+                FAREWELL.set(Some(farewell));
+                Ok(())
+            });
+            body.unwrap();
+        }
+        assert_eq!(runs.iter().take(2).count(), 2);
     });
 }

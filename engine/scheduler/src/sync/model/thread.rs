@@ -28,8 +28,10 @@ super::thread_local! {
     static CURRENT: RefCell<Option<Thread>> = const { RefCell::new(None) };
 }
 
+pub(crate) type ThreadId = usize;
+
 struct Parker {
-    id: usize,
+    id: ThreadId,
     name: String,
     token: Mutex<bool>,
     changed: Condvar,
@@ -39,7 +41,7 @@ struct Parker {
 pub(crate) struct Thread(Arc<Parker>);
 
 impl Thread {
-    pub(crate) fn id(&self) -> usize {
+    pub(crate) fn id(&self) -> ThreadId {
         self.0.id
     }
 
