@@ -93,7 +93,11 @@ impl Plugin<'_> {
             first_opset: operator.opsets.0,
             last_opset: operator.opsets.1,
             flags: operator.flags,
-            hints: operator.hints,
+            // An engine that does not know the first hint would fold a node that has the second.
+            hints: match operator.hints & abi::OPERATOR_HINT_RANDOM {
+                0 => operator.hints,
+                _ => operator.hints & !abi::OPERATOR_HINT_PURE,
+            },
             inputs: inputs.as_ptr(),
             num_inputs: inputs.len() as u64,
             outputs: outputs.as_ptr(),

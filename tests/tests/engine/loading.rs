@@ -35,7 +35,7 @@ fn a_later_minor_version_loads_unless_it_needs_something_unknown() {
         let folder = tempdir().unwrap();
         for (name, flags, version) in [
             ("more", &["-DFUTURE", "-DNEEDS_MORE"][..], "1.7"),
-            ("major", &["-DOTHER_MAJOR"], "2.0"),
+            ("major", &["-DOTHER_MAJOR"], "2.1"),
         ] {
             let error = load(engine, &compile(folder.path(), name, flags)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Unsupported);

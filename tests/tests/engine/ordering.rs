@@ -1,8 +1,10 @@
 //! Ordered state when runs wait for room, or are stopped halfway.
 
+use std::pin::Pin;
 use std::sync::{Arc, Barrier};
+use std::task::{Context, Wake, Waker};
 
-use opweave::{Engine, ErrorKind, Node, PendingRun, Predictor, RunOptions};
+use opweave::{Canceller, Engine, ErrorKind, Node, PendingRun, Predictor, RunOptions};
 use opweave_tests::{threaded, with};
 
 use crate::state::counter;
@@ -54,6 +56,42 @@ fn runs_that_wait_for_room_keep_the_order_of_the_calls() {
                 }
                 assert_eq!([fourth, third, second, held].map(count), [4.0, 3.0, 2.0, 1.0]);
             }
+        },
+    );
+}
+
+#[test]
+fn a_run_that_is_cancelled_just_as_it_finds_room_ends() {
+    /// A poll drops the last poll's waker after it has looked whether the run was stopped.
+    struct CancelsWhenDropped(Canceller);
+
+    impl Wake for CancelsWhenDropped {
+        fn wake(self: Arc<Self>) {}
+    }
+
+    impl Drop for CancelsWhenDropped {
+        fn drop(&mut self) {
+            self.0.cancel();
+        }
+    }
+
+    with(
+        |config| config.max_pending = 1,
+        |engine| {
+            let (predictor, barrier) = gated_counters(engine, false);
+            let start = |input| predictor.run_async(x(&[input]), &RunOptions::default());
+            let held = start(5.0);
+            barrier.wait();
+            let mut next = start(0.0);
+            let waker = Waker::from(Arc::new(CancelsWhenDropped(next.canceller())));
+            assert!(Pin::new(&mut next).poll(&mut Context::from_waker(&waker)).is_pending());
+            drop(waker);
+            barrier.wait();
+            assert_eq!(count(held), 1.0);
+            if let Err(error) = next.wait() {
+                assert_eq!(error.kind(), ErrorKind::Cancelled);
+            }
+            assert!(count(start(0.0)) >= 2.0);
         },
     );
 }

@@ -39,7 +39,7 @@ impl OptionalInputs {
         self.graph.inputs.len()
     }
 
-    pub(super) fn inputs(&self) -> &[Input] {
+    pub(super) fn declared(&self) -> &[Input] {
         &self.graph.optional_inputs
     }
 

@@ -224,7 +224,7 @@ impl Predictor {
     }
 
     fn optional_inputs(&self) -> &[Input] {
-        self.optional.as_ref().map_or(&[], |optional| optional.inputs())
+        self.optional.as_ref().map_or(&[], |optional| optional.declared())
     }
 
     /// A seed that neither a run nor an earlier clone has.

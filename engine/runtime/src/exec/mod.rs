@@ -114,6 +114,9 @@ impl Run {
 
     #[cold]
     fn fail(&self, at: usize, error: Error) {
+        if error.kind() == ErrorKind::Cancelled {
+            self.cut_short(at);
+        }
         // A kernel is told of a deadline as of any other cancellation.
         let is_late = error.kind() == ErrorKind::Cancelled && self.settings.is_late();
         let error = if is_late { self.late_in(Some(at)) } else { error };

@@ -44,6 +44,11 @@ impl OrderedStates {
         let steps = plan.ordered_steps.iter().filter_map(state).collect();
         Arc::new(Self { steps, waiting: Mutex::default(), disagree: false.into() })
     }
+
+    /// Whether a step is one of several with ordered state.
+    fn has_peers(&self, step: usize) -> bool {
+        self.steps.len() > 1 && self.steps.contains_key(&step)
+    }
 }
 
 impl Run {
@@ -99,8 +104,14 @@ impl Run {
 
     /// A turn for a step, if rule 3 concerns it.
     pub(super) fn turn(self: &Arc<Self>, step: usize) -> Option<Turn> {
-        let steps = &self.states.steps;
-        (steps.len() > 1 && steps.contains_key(&step)).then(|| Turn(Some(self.clone())))
+        self.states.has_peers(step).then(|| Turn(Some(self.clone())))
+    }
+
+    /// Notes that a step's call was cancelled, so that its state may or may not have advanced.
+    pub(super) fn cut_short(&self, step: usize) {
+        if self.states.has_peers(step) {
+            self.states.disagree.store(true, Release);
+        }
     }
 
     /// Forgets the turns that were dropped with a push that was refused.

@@ -97,7 +97,7 @@ impl Started {
         if self.engine.executor().scheduler.enclosing_scope()?.is_some() {
             return Poll::Ready(Err(out_of_place()));
         }
-        let verdict = self.run.ending.verdict_or_wake(context.waker());
+        let mut verdict = self.run.ending.verdict_or_wake(context.waker());
         let waited = loop {
             match &mut self.phase {
                 Phase::Nested(_) => return Poll::Ready(Err(out_of_place())),
@@ -108,6 +108,8 @@ impl Started {
                         ready!(Pin::new(room).poll(context))?;
                     }
                     self.phase = Phase::enter(&self.run, scope, false)?;
+                    // A run that was stopped meanwhile is never pushed.
+                    verdict = self.run.ending.verdict();
                 }
             }
         };

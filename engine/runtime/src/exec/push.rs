@@ -66,7 +66,10 @@ impl Run {
         };
         let mut is_pushed = push(true)?;
         while !is_pushed {
-            if wait(scope.room()).is_err() && deadline.is_some() || self.settings.is_late() {
+            // In this order, since a later run may take the room that it pushes this one into.
+            let room = scope.room();
+            let gave_up = self.ending.admission().is_none() && wait(room).is_err();
+            if gave_up && deadline.is_some() || self.settings.is_late() {
                 // A later run may have pushed it meanwhile.
                 self.ending.stop(self.late());
                 scope.cancel();

@@ -71,6 +71,7 @@ struct State<V> {
     /// Counts the uses. The second is its value at the last [`Shrink::shrink`].
     clock: u64,
     shrunk_at: u64,
+    clearings: u64,
     is_watched: bool,
 }
 
@@ -82,10 +83,18 @@ struct Entry<V> {
 
 impl<V: Clone + Send + 'static> CallCache<V> {
     pub(crate) fn new(reaper: Reaper) -> Arc<Self> {
-        let (entries, dropped, clock, shrunk_at, is_watched) = Default::default();
+        let (entries, dropped, clock, shrunk_at, clearings, is_watched) = Default::default();
         let (capacity, least_capacity) = (LEAST_CAPACITY, LEAST_CAPACITY);
-        let state =
-            State { entries, dropped, capacity, least_capacity, clock, shrunk_at, is_watched };
+        let state = State {
+            entries,
+            dropped,
+            capacity,
+            least_capacity,
+            clock,
+            shrunk_at,
+            clearings,
+            is_watched,
+        };
         Arc::new(Self { state: Mutex::new(state), reaper })
     }
 
@@ -102,14 +111,21 @@ impl<V: Clone + Send + 'static> CallCache<V> {
         make: impl FnOnce(&CallKey) -> Result<V>,
     ) -> Result<V> {
         let hash = key.hash();
-        if let Some(found) = self.state.lock().find(hash, &key) {
+        let mut state = self.state.lock();
+        if let Some(found) = state.find(hash, &key) {
             return Ok(found);
         }
+        let clearings = state.clearings;
+        drop(state);
         let value = make(&key)?;
         let mut state = self.state.lock();
         if let Some(made_meanwhile) = state.find(hash, &key) {
             drop(state);
             return Ok(made_meanwhile);
+        }
+        if state.clearings != clearings {
+            drop(state);
+            return Ok(value); // it may hold what the clearing was to let go of
         }
         let entry = Entry { key, value: value.clone(), used_at: state.clock };
         let unkept = state.insert(hash, entry);
@@ -124,7 +140,10 @@ impl<V: Clone + Send + 'static> CallCache<V> {
     }
 
     pub(crate) fn clear(&self) {
-        let entries = mem::take(&mut self.state.lock().entries);
+        let mut state = self.state.lock();
+        state.clearings += 1;
+        let entries = mem::take(&mut state.entries);
+        drop(state);
         drop(entries);
     }
 }

@@ -1,5 +1,6 @@
 //! The caching pool of one kind of memory.
 
+use std::process;
 use std::sync::{Arc, Weak};
 
 use opweave_abi as abi;
@@ -43,6 +44,7 @@ pub(crate) struct Pool {
     /// empty also finds the room.
     freeing: Mutex<()>,
     reaper: Reaper,
+    process: u32,
 }
 
 struct Cache {
@@ -91,7 +93,9 @@ impl Pool {
         let free = (0..=size_class(isize::MAX as usize).0).map(|_| Vec::new()).collect();
         let cache = Mutex::new(Cache { free, cached: 0, in_use: 0, peak: 0, is_watched: false });
         let freeing = Mutex::default();
-        let pool = Arc::new(Self { device, limit, allocate, recycles, cache, freeing, reaper });
+        let process = process::id();
+        let pool =
+            Arc::new(Self { device, limit, allocate, recycles, cache, freeing, reaper, process });
         pool.limit.pools.lock().push(Arc::downgrade(&pool));
         pool
     }
@@ -156,7 +160,11 @@ impl Pool {
 
     #[inline]
     pub(super) fn take_back(self: &Arc<Self>, class: usize, block: Block) {
-        let mut cache = self.cache.lock();
+        // In a forked child, the lock's holder may be a thread that is not there.
+        let wait = || (self.process == process::id()).then(|| self.cache.lock());
+        let Some(mut cache) = self.cache.try_lock().or_else(wait) else {
+            return std::mem::forget(block);
+        };
         cache.in_use -= block.bytes();
         cache.cached += block.bytes();
         cache.free[class].push(Block { is_idle: false, ..block });
@@ -248,6 +256,14 @@ mod tests {
         drop(first);
         assert_eq!(pool.storage(990).unwrap().address(), address);
         assert_eq!(address.addr() % ALIGNMENT, 0);
+    }
+
+    #[test]
+    fn a_forked_child_drops_storage_without_waiting_for_the_parent_s_threads() {
+        let inherited = Arc::new(Pool { process: 0, ..Arc::into_inner(pool(1 << 20)).unwrap() });
+        let (storage, held) = (inherited.storage(1000).unwrap(), inherited.cache.lock());
+        drop(storage);
+        assert_eq!(held.cached, 0);
     }
 
     #[test]
