@@ -113,8 +113,12 @@ impl<'a> Cpu<'a> {
         if data.is_empty() {
             return Ok(());
         }
+        let work = data.len().saturating_mul(cost);
+        if work < LEAST_WORK {
+            return task(0, data);
+        }
         let len = self.piece_len(data.len(), unit, cost);
-        let (core, is_long) = (self.core(), data.len().saturating_mul(cost) > MOST_UNCHECKED);
+        let (core, is_long) = (self.core(), work > MOST_UNCHECKED);
         let task = |index, piece: &mut [T]| match is_long {
             true => core.check().and_then(|()| task(index * len, piece)),
             false => task(index * len, piece),

@@ -242,7 +242,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Checks the inputs, and takes a state.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(&mut self, states: Option<&Arc<States>>) -> Result<()> {
         let (kernel, resources) = (&**self.kernel, &self.predictor.resources);
         for (position, input) in self.inputs.iter_mut().enumerate() {
@@ -291,7 +291,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Runs the kernel, and then whatever it started and left unfinished.
-    #[inline]
+    #[inline(always)]
     pub(super) fn invoke(&self, args: &abi::RunArgs) {
         match &self.predictor.meter {
             None => self.invoke_untimed(args),
@@ -299,7 +299,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn invoke_untimed(&self, args: &abi::RunArgs) {
         let (raw, call) = (&self.kernel.raw, ptr::from_ref(self).cast_mut().cast());
         // SAFETY: the kernel's own context, with a handle and arguments that outlive the call.
@@ -373,11 +373,17 @@ impl<'a> Frame<'a> {
         for (position, output) in state.outputs.iter().enumerate() {
             let name = || &operator.output(position).name;
             let unset = || Error::misuse(format_args!("it did not set output `{}`", name()));
-            let output = output.as_ref().ok_or_else(unset)?;
-            output.check()?;
-            if let Some(expected) = self.kernel.expected.get(position) {
-                expected.check(name(), &output.tensor, &self.inputs)?;
-            }
+            output.as_ref().ok_or_else(unset)?.check()?;
+        }
+        if self.kernel.expected.is_empty() { Ok(()) } else { self.check_inference() }
+    }
+
+    /// Compares a plugin's outputs, which are all set, with what it had inferred.
+    #[inline(never)]
+    fn check_inference(&mut self) -> Result<()> {
+        let (outputs, kernel) = (self.state.get_mut().outputs.iter().flatten(), &self.kernel);
+        for (position, (output, expected)) in outputs.zip(&kernel.expected).enumerate() {
+            expected.check(&kernel.operator.output(position).name, &output.tensor, &self.inputs)?;
         }
         Ok(())
     }
@@ -385,12 +391,20 @@ impl<'a> Frame<'a> {
 
 impl State {
     /// Makes ready for another call. By now no ticket, listener or failure is left.
-    #[inline]
+    #[inline(always)]
     fn clear(&mut self) {
         while self.outputs.pop().is_some() {}
+        (self.reused, self.at_end_of_data) = (0, false);
+        if !self.values.is_empty() || !self.scratch.is_empty() || self.nested_failure.is_some() {
+            self.clear_the_rest();
+        }
+    }
+
+    #[inline(never)]
+    fn clear_the_rest(&mut self) {
         self.values.clear();
         self.scratch.clear();
-        (self.reused, self.nested_failure, self.at_end_of_data) = (0, None, false);
+        self.nested_failure = None;
     }
 }
 
