@@ -62,7 +62,7 @@ fn count(text: &str) -> Result<NonZero<usize>, &'static str> {
 }
 
 impl Arguments {
-    /// The data feeds each input that is not among those `given`.
+    /// The data feeds each input that is not among those `given`; an optional one, if it has a column.
     pub(crate) fn open(
         &self,
         path: &Path,
@@ -71,7 +71,10 @@ impl Arguments {
         prefetches: bool,
     ) -> Result<Reader, Failure> {
         let is_fed = |input: &&Input| given.iter().all(|(name, _)| name != input.name());
-        let fed: Vec<_> = predictor.inputs().iter().filter(is_fed).cloned().collect();
+        let is_mapped = |input: &Input| self.columns.iter().any(|(name, _)| name == input.name());
+        let (mapped, unmapped): (Vec<_>, Vec<_>) =
+            predictor.optional_inputs().iter().filter(is_fed).cloned().partition(is_mapped);
+        let fed: Vec<_> = predictor.inputs().iter().filter(is_fed).cloned().chain(mapped).collect();
         if fed.is_empty() {
             return Err(Failure::usage("the graph has no input left for --data to feed"));
         }
@@ -80,6 +83,7 @@ impl Arguments {
         (options.delimiter, options.decimal, options.header) =
             (self.delimiter, self.decimal, self.header);
         options.encoding = self.encoding.clone();
+        options.unfed_inputs = unmapped.iter().map(|input| input.name().into()).collect();
         let batches = Reader::open(engine, path, &fed, &options)?.batch(self.batch_size(&fed)?);
         let batches = if prefetches { batches.prefetch() } else { batches };
         Ok(batches.map(move |mut batch| {

@@ -38,6 +38,7 @@ fn text(info: GraphInfo) -> String {
     let operators = operators.into_iter().map(|(name, count)| vec![name, count.to_string()]);
     let sections = [
         section("inputs", info.inputs.iter().map(value)),
+        section("optional inputs", info.optional_inputs.iter().map(value)),
         section("outputs", info.outputs.iter().map(value)),
         section("operators", operators),
         format!("weights: {}\n", HumanBytes(info.weight_bytes as u64)),

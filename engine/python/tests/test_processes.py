@@ -175,7 +175,7 @@ def test_forked_children_draw_different_numbers() -> None:
         model = predictor('''
             inputs.x.type = "f32"
             constants.on = { type = "bool", value = true }
-            nodes.y = { op = "Dropout", inputs = ["x", "", "on"], outputs = 1 }
+            nodes.y = { op = "Dropout", inputs = ["x", "", "on"] }
         ''')
         for _ in range(3):
             if os.fork() == 0:

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use opweave_tests::{built, plugin};
+use opweave_tests::{built, onnx, plugin};
 use tempfile::{TempDir, tempdir};
 
 use crate::opweave;
@@ -46,12 +46,31 @@ fn numbers_that_are_not_finite_read_back() {
 }
 
 #[test]
+fn the_column_of_an_optional_input_is_not_ignored() {
+    let folder = folder(&[("both.csv", b"x,w\n1,10\n2,20\n"), ("one.csv", b"x\n1\n2\n")]);
+    let inputs = ["x", "w"].map(|name| onnx::value(name, onnx::F32, "2"));
+    let graph = onnx::graph(inputs, [onnx::weights("w", &[2])], [onnx::node("y = Add(x,w)")], "y");
+    let model = onnx::model(graph).with(1, 4).save(&folder);
+    let (folder, model) = (folder.path(), model.display());
+    let sums = |data| written(folder, &format!("run {model} --data {data}")).replace('\n', "");
+    assert_eq!(sums("one.csv"), r#"{"y":1.0}{"y":3.0}"#);
+    assert_eq!(sums("both.csv --column w=w"), r#"{"y":11.0}{"y":22.0}"#);
+    assert_refused(folder, &format!("run {model} --data both.csv"), "with `--column w=w`");
+    assert!(opweave(folder, &format!("show {model}")).1.contains("optional inputs:\n  w  f32 [2]"));
+}
+
+#[test]
 fn a_data_set_is_not_taken_for_plain_text() {
     let row: &[u8] = b"{\"text\": \"a\"}\n";
     let folder =
         folder(&[("parts/1.jsonl", row), ("parts/2.jsonl", row), ("rows.CSV", b"text\na\n")]);
     let folder = folder.path();
     assert_refused(folder, "run text.toml --data parts", "`1.jsonl` may be one record or many");
+    assert_refused(
+        folder,
+        "run text.toml --data parts --encoding latin1",
+        "has no format or encoding",
+    );
     assert_eq!(
         written(folder, "run text.toml --data parts --column text=content").lines().count(),
         2
@@ -68,7 +87,7 @@ fn another_encoding_is_asked_for_by_name() {
         written(folder, &format!("{line} --encoding Windows-1252")),
         "{\"text\":\"café €\"}\n"
     );
-    assert_refused(folder, &format!("{line} --encoding ansi"), "`ansi` is not an encoding");
+    assert_refused(folder, &format!("{line} --encoding ansi"), "`ansi` is not a WHATWG encoding");
 }
 
 #[test]

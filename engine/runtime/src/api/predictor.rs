@@ -223,7 +223,8 @@ impl Predictor {
         Ok(Run::new(plan, self.states.clone(), predictor, settings, or_refuse, inputs))
     }
 
-    fn optional_inputs(&self) -> &[Input] {
+    /// The inputs that a run may leave out, because the model has an initializer for each.
+    pub fn optional_inputs(&self) -> &[Input] {
         self.optional.as_ref().map_or(&[], |optional| optional.declared())
     }
 

@@ -24,6 +24,9 @@ pub struct DataOptions {
     pub header: Option<bool>,
     /// The encoding of text without a byte order mark, such as `windows-1252`, in place of UTF-8.
     pub encoding: Option<String>,
+    /// The optional inputs that are left at their defaults. An unused column with such a name is an
+    /// error, since it may be meant for that input.
+    pub unfed_inputs: Vec<String>,
 }
 
 impl Reader {

@@ -17,6 +17,8 @@ use crate::tensor::Tensor;
 pub struct GraphInfo {
     /// Its inputs. Those whose type is not supported come last, without one.
     pub inputs: Vec<ValueInfo>,
+    /// Its inputs that have default values.
+    pub optional_inputs: Vec<ValueInfo>,
     /// Its outputs as they are inferred, or where that finds nothing, as a model declares them.
     pub outputs: Vec<ValueInfo>,
     /// How many nodes use each operator, in its models and functions too.
@@ -47,9 +49,8 @@ pub(crate) fn describe(graph: &Graph, settings: &Arc<PredictorSettings>) -> Resu
         output.shape = output.shape.take().or_else(|| declared.shape.clone());
     }
 
-    let inputs = graph.inputs.iter().cloned();
-    let inputs =
-        inputs.map(|Input { name, dtype, shape }| ValueInfo { name, dtype: Some(dtype), shape });
+    let info = |Input { name, dtype, shape }| ValueInfo { name, dtype: Some(dtype), shape };
+    let inputs = graph.inputs.iter().cloned().map(info);
     let mut operators = BTreeMap::new();
     for (&(domain, name, _), count) in &usage.operators {
         *operators.entry(full_name(domain, name)).or_default() += count;
@@ -57,6 +58,7 @@ pub(crate) fn describe(graph: &Graph, settings: &Arc<PredictorSettings>) -> Resu
     let constants = usage.graphs.iter().flat_map(|(_, graph)| &graph.constants);
     Ok(GraphInfo {
         inputs: inputs.chain(graph.unsupported.inputs.iter().map(unknown)).collect(),
+        optional_inputs: graph.optional_inputs.iter().cloned().map(info).collect(),
         outputs,
         operators,
         weight_bytes: Tensor::distinct_bytes(constants.map(|(_, tensor)| tensor)),

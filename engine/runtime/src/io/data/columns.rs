@@ -28,7 +28,19 @@ impl Columns<'_> {
                 .or_else(|| self.all_for(input, request))
                 .ok_or_else(|| self.unmatched(input, request))
         };
-        request.inputs.iter().map(bind).collect()
+        let bound: Vec<_> = request.inputs.iter().map(bind).collect::<Result<_>>()?;
+        let is_ignored = |&(at, name): &(usize, &String)| {
+            request.options.unfed_inputs.contains(name)
+                && !bound.iter().flatten().any(|&it| it == at)
+        };
+        match self.names.iter().enumerate().find(is_ignored) {
+            None => Ok(bound),
+            Some((_, name)) => Err(Error::invalid(format_args!(
+                "{kind} `{name}` has the name of an optional input; feed it with \
+                 `--column {name}={name}`, or rename the {kind} to keep the default",
+                kind = self.kind
+            ))),
+        }
     }
 
     /// The positions that the options give an input, or else its name.
@@ -146,19 +158,22 @@ impl Columns<'_> {
         let advice = match self.example(count, request) {
             Some(spec) => format!("choose {kind}s for it, as in `--column {name}={spec}`"),
             None if count == 1 => format!("no {kind} is left for it"),
-            None => format!("it needs {count} {kind}s of its own, or one that holds lists"),
+            None => format!(
+                "it needs {count} {kind}s of its own that are not ids, or one that holds lists"
+            ),
         };
         Error::invalid(format_args!(
             "no {kind} is named `{name}`; {offer}; this input is {input}: {advice}"
         ))
     }
 
-    /// A spec for `count` values, from those that fill no other input.
+    /// A spec for `count` values, from those that fill no other input. An id is not one of several.
     fn example(&self, count: usize, request: &Request) -> Option<String> {
         let chosen = |input| self.chosen(input, request).ok().flatten();
         let taken: Vec<_> = request.inputs.iter().filter_map(chosen).flatten().collect();
         let first = self.names.iter().position(|name| !name.is_empty()).unwrap_or(0);
-        let free: Vec<_> = (first..self.names.len()).filter(|at| !taken.contains(at)).collect();
+        let is_free = |at: &usize| !taken.contains(at) && (count == 1 || !is_id(&self.names[*at]));
+        let free: Vec<_> = (first..self.names.len()).filter(is_free).collect();
         match free.windows(count).find(|run| run[count - 1] - run[0] == count - 1) {
             Some([first, .., last]) => Some(format!("{}..{}", first + 1, last + 1)),
             // A key or an array often holds several values, but a cell seldom does.
@@ -217,10 +232,13 @@ pub(super) fn number_after(stem: &str, name: &str) -> Option<usize> {
         .ok()
 }
 
-/// Whether a name is one such as `ID`, `index` or `user_id`.
+/// Whether a name is one such as `ID`, `index`, `user_id` or `PassengerId`.
 fn is_id(name: &str) -> bool {
     let last = name.rsplit(|letter: char| !letter.is_alphanumeric()).next().unwrap_or(name);
-    alike(last, "id") || alike(name, "index")
+    let stem = name.strip_suffix("Id").or(name.strip_suffix("ID"));
+    stem.is_some_and(|stem| stem.ends_with(char::is_lowercase))
+        || ["id", "uid", "uuid", "guid"].iter().any(|id| alike(last, id))
+        || ["index", "idx", "userid", "rowid", "Unnamed: 0"].iter().any(|id| alike(name, id))
 }
 
 fn essence(name: &str) -> impl Iterator<Item = char> {

@@ -32,8 +32,8 @@ pub(super) struct Folder {
 impl Folder {
     pub(super) fn open(root: &Path, request: &Request) -> Result<Self> {
         ensure!(
-            request.options.format.is_none(),
-            "a folder has no format; its files are byte strings"
+            request.options.format.is_none() && request.options.encoding.is_none(),
+            "a folder has no format or encoding; its files are byte strings"
         );
         let keys = bind(request)?;
         let (mut files, mut left_out) = walk(root)?;

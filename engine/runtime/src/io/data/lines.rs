@@ -45,7 +45,7 @@ impl Lines {
         let label = request.options.encoding.as_deref().unwrap_or("utf-8");
         let encoding = Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
             Error::invalid(format_args!(
-                "`{label}` is not an encoding, such as windows-1252 or shift_jis"
+                "`{label}` is not a WHATWG encoding label, such as windows-1252, latin1 or shift_jis"
             ))
         })?;
         Ok(Self {

@@ -89,7 +89,7 @@ impl Source for Table {
         ensure!(
             self.row.line == next || self.cells.names.len() > 1,
             "line {next} is empty, which in a table of one column may be a missing value; \
-             delete the line, or write the value, such as NaN or \"\""
+             delete the line, or write NaN for a float, or \"\" for a string"
         );
         if let Some(request) = self.request.take_if(|_| self.row.line > next) {
             request.warn(format_args!(
