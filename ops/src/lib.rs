@@ -14,15 +14,25 @@
 
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
+mod container;
+mod detection;
 mod elementwise;
 mod fused;
 mod generate;
 mod linalg;
+mod loss;
+mod ml;
 mod movement;
 mod norm;
+mod quantised;
+mod random;
+mod recurrent;
 mod reduce;
+mod signal;
 mod spatial;
 mod support;
+mod text;
+mod transformer;
 mod view;
 
 use opweave_plugin::{Plugin, Result};
@@ -33,14 +43,24 @@ pub const NEWEST_OPSET: i64 = 29;
 /// Registers every built-in operator.
 pub fn register(plugin: &mut Plugin<'_>) -> Result<()> {
     let families = [
+        container::operators(),
+        detection::operators(),
         elementwise::operators(),
         fused::operators(),
         generate::operators(),
         linalg::operators(),
+        loss::operators(),
+        ml::operators(),
         movement::operators(),
         norm::operators(),
+        quantised::operators(),
+        random::operators(),
+        recurrent::operators(),
         reduce::operators(),
+        signal::operators(),
         spatial::operators(),
+        text::operators(),
+        transformer::operators(),
         view::operators(),
     ];
     families.into_iter().flatten().try_for_each(|operator| plugin.add(operator))

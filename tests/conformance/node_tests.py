@@ -5,18 +5,18 @@ Any other may instead be refused, with an error that names something of it that 
 Each case runs as it is, and again with all inputs but the first turned into weights.
 """
 
-import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import TensorProto, numpy_helper
-from runner import PLAIN_TYPES, Engine, EngineError, Tensors
+from onnx import numpy_helper
+from runner import Engine, EngineError, Values, compare
 
 CASES = Path(onnx.__file__).parent / "backend/test/data/node"
 LISTED = set(Path(__file__).with_name("node-cases.txt").read_text().split())
@@ -29,45 +29,23 @@ AS_ONNX_RUNTIME = {
 
 
 def lacking(engine: Engine, model: onnx.ModelProto) -> Iterator[str]:
-    """The names of the operators, types, kinds of values and subgraphs that the engine lacks."""
-    graph = model.graph
-    types = [tensor.data_type for tensor in graph.initializer]
-    for value in (*graph.input, *graph.output):
-        if value.type.HasField("tensor_type"):
-            types.append(value.type.tensor_type.elem_type)
-        else:
-            yield str(value.type.WhichOneof("value")).removesuffix("_type")
-    for node in graph.node:
-        if node.op_type not in engine.operators and node.op_type != "Constant":
+    """The names of the operators that the engine lacks."""
+    for node in model.graph.node:
+        name = f"{node.domain}.{node.op_type}".removeprefix(".")
+        if name not in engine.operators and name != "Constant":
             yield node.op_type
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                types.append(attribute.t.data_type)
-            elif attribute.HasField("g"):
-                yield attribute.name
-            elif (node.op_type, attribute.name) == ("Cast", "to"):
-                types.append(attribute.i)
-    yield from (TensorProto.DataType.Name(type_) for type_ in types if type_ not in PLAIN_TYPES)
 
 
-def read(case: Path, side: str, names: list[str]) -> Tensors:
-    files = (case / f"test_data_set_0/{side}_{index}.pb" for index in range(len(names)))
-    arrays = (numpy_helper.to_array(onnx.load_tensor(file)) for file in files)
-    return dict(zip(names, arrays, strict=True))
+def read(case: Path, side: str, values: Sequence[onnx.ValueInfoProto]) -> Values:
+    def value(index: int, kind: str | None) -> Any:
+        content = (case / f"test_data_set_0/{side}_{index}.pb").read_bytes()
+        if kind == "sequence_type":
+            return numpy_helper.to_list(onnx.SequenceProto.FromString(content))
+        if kind == "optional_type":
+            return numpy_helper.to_optional(onnx.OptionalProto.FromString(content))
+        return numpy_helper.to_array(onnx.TensorProto.FromString(content))
 
-
-def compare(found: Tensors, expected: Tensors) -> None:
-    """Floats get the tolerances of the standard's own runner; all else must be equal."""
-    for name, wanted in expected.items():
-        got = found[name]
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (
-            f"`{name}` is {got.dtype} {got.shape}, not {wanted.dtype} {wanted.shape}"
-        )
-        if "float" in wanted.dtype.name:
-            rtol = 2**-6 if wanted.dtype.name == "bfloat16" else 1e-3
-            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, atol=1e-7)
-        else:
-            np.testing.assert_array_equal(got, wanted)
+    return {it.name: value(at, it.type.WhichOneof("value")) for at, it in enumerate(values)}
 
 
 def check(engine: Engine, case: Path, scratch: Path) -> str:
@@ -78,24 +56,25 @@ def check(engine: Engine, case: Path, scratch: Path) -> str:
         try:
             engine.run(case / "model.onnx", {})
         except EngineError as error:
-            is_named = any(re.search(rf"\b{name}s?\b", str(error), re.I) for name in names)
-            if error.kind == "Unsupported" and is_named:
+            if error.kind == "Unsupported" and all(name in str(error) for name in names):
                 return "refused by name"
-            if error.kind != "InvalidInput" or "is missing" not in str(error):
-                raise
+            raise
 
-    inputs = read(case, "input", [value.name for value in model.graph.input])
-    expected = read(case, "output", [value.name for value in model.graph.output])
+    inputs = read(case, "input", model.graph.input)
+    expected = read(case, "output", model.graph.output)
     if case.name in AS_ONNX_RUNTIME:
         answers = onnxruntime.InferenceSession(case / "model.onnx").run(None, inputs)
         expected = dict(zip(expected, answers, strict=True))
     compare(engine.run(case / "model.onnx", inputs), expected)
 
-    weights = list(inputs.items())[1:]
-    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights)
-    del model.graph.input[1:]
+    weights = {name: x for name, x in list(inputs.items())[1:] if isinstance(x, np.ndarray)}
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    for at in reversed(range(len(inputs))):
+        if model.graph.input[at].name in weights:
+            del model.graph.input[at]
     onnx.save(model, scratch / "model.onnx")
-    compare(engine.run(scratch / "model.onnx", dict(list(inputs.items())[:1])), expected)
+    fed = {name: value for name, value in inputs.items() if name not in weights}
+    compare(engine.run(scratch / "model.onnx", fed), expected)
     return "agree with ONNX Runtime" if case.name in AS_ONNX_RUNTIME else "passed"
 
 

@@ -1,7 +1,8 @@
 //! Runs one model after another for `node_tests.py`, so that a thousand cases need one process.
 //!
-//! A message is a line of JSON, followed by the bytes of each numeric tensor that it lists. The
-//! first tells the operators. Then each request, a model and inputs, gets outputs or an error.
+//! A message is a line of JSON, followed by the bytes of each numeric tensor that it lists, in the
+//! order of their mention. The first tells the operators. Then each request, a model and inputs, gets
+//! outputs or an error.
 
 use std::error::Error;
 use std::io::{self, BufRead, Write};
@@ -23,7 +24,10 @@ fn main() -> Result<()> {
         }
         let request: Value = serde_json::from_str(&line)?;
         let listed = request["tensors"].as_array().into_iter().flatten();
-        let inputs = listed.map(|listed| receive(listed, &mut stdin)).collect::<Result<_>>()?;
+        let input = |listed: &Value| {
+            Ok((from_value(listed["name"].clone())?, receive(listed, &mut stdin)?))
+        };
+        let inputs = listed.map(input).collect::<Result<_>>()?;
         match run(&engine, request["model"].as_str().ok_or("no model")?, inputs) {
             Ok(outputs) => send(json!({}), &outputs)?,
             Err(error) => {
@@ -39,30 +43,43 @@ fn run(engine: &Engine, model: &str, inputs: Named) -> opweave::Result<Named> {
     Ok(outputs.iter().map(|(name, tensor)| (name.into(), tensor.clone())).collect())
 }
 
-fn receive(listed: &Value, from: &mut impl BufRead) -> Result<(String, Tensor)> {
-    let dtype = DType::ALL.iter().find(|dtype| listed["type"] == dtype.name()).ok_or("no type")?;
+fn receive(listed: &Value, from: &mut dyn BufRead) -> Result<Tensor> {
+    let mut types = [DType::ALL, DType::NARROW, DType::CONTAINERS].into_iter().flatten();
+    let dtype = *types.find(|dtype| listed["type"] == dtype.name()).ok_or("no type")?;
     let shape: Vec<usize> = from_value(listed["shape"].clone())?;
-    let tensor = if *dtype == DType::String {
-        Tensor::from_strings(&shape, &from_value::<Vec<String>>(listed["strings"].clone())?)?
-    } else {
-        let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.size()];
-        from.read_exact(&mut bytes)?;
-        Tensor::from_bytes(*dtype, &shape, &bytes)?
-    };
-    Ok((from_value(listed["name"].clone())?, tensor))
+    let parts = listed["parts"].as_array().into_iter().flatten().map(|part| receive(part, from));
+    let mut parts = parts.collect::<Result<Vec<_>>>()?;
+    Ok(match dtype {
+        DType::Sequence => Tensor::sequence(parts)?,
+        DType::Map => Tensor::map(parts.remove(0), parts.remove(0))?,
+        DType::None => Tensor::none(),
+        DType::String => {
+            Tensor::from_strings(&shape, &from_value::<Vec<String>>(listed["strings"].clone())?)?
+        }
+        _ => {
+            let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.size()];
+            from.read_exact(&mut bytes)?;
+            Tensor::from_bytes(dtype, &shape, &bytes)?
+        }
+    })
 }
 
 fn send(mut message: Value, tensors: &[(String, Tensor)]) -> io::Result<()> {
-    let list = |(name, tensor): &(String, Tensor)| {
-        let strings = tensor.strings().into_iter().flatten().map(String::from_utf8_lossy);
-        let (dtype, strings) = (tensor.dtype().name(), strings.collect::<Vec<_>>());
-        json!({ "name": name, "type": dtype, "shape": tensor.shape(), "strings": strings })
-    };
-    message["tensors"] = tensors.iter().map(list).collect();
+    let mut bytes = Vec::new();
+    message["names"] = tensors.iter().map(|(name, _)| name.as_str()).collect();
+    message["tensors"] = tensors.iter().map(|(_, tensor)| list(tensor, &mut bytes)).collect();
     let mut stdout = io::stdout().lock();
     writeln!(stdout, "{message}")?;
-    for (_, tensor) in tensors {
-        stdout.write_all(tensor.bytes().unwrap_or_default())?;
-    }
+    stdout.write_all(&bytes)?;
     stdout.flush()
+}
+
+fn list(tensor: &Tensor, bytes: &mut Vec<u8>) -> Value {
+    bytes.extend(tensor.bytes().unwrap_or_default());
+    let strings = tensor.strings().into_iter().flatten().map(String::from_utf8_lossy);
+    let parts =
+        tensor.items().or_else(|_| tensor.entries().map(|(keys, values)| vec![keys, values]));
+    let parts: Vec<_> = parts.iter().flatten().map(|part| list(part, bytes)).collect();
+    let (dtype, strings) = (tensor.dtype().name(), strings.collect::<Vec<_>>());
+    json!({ "type": dtype, "shape": tensor.shape(), "strings": strings, "parts": parts })
 }

@@ -18,7 +18,21 @@ pub(crate) type BoxedKernel = Box<dyn Fn(&Call<'_>) -> Result<()> + Send + Sync>
 
 /// Starts the declaration of a pure, never-blocking operator of ONNX's own domain.
 pub(crate) fn onnx(name: &str, doc: &str) -> Operator {
-    Operator::new("", name).doc(doc).pure().never_blocks().predictable()
+    built_in("", name, doc)
+}
+
+/// The same in ONNX Runtime's domain.
+pub(crate) fn microsoft(name: &str, doc: &str) -> Operator {
+    built_in("com.microsoft", name, doc)
+}
+
+/// The same in ONNX's domain for classical machine learning.
+pub(crate) fn ml(name: &str, doc: &str) -> Operator {
+    built_in("ai.onnx.ml", name, doc)
+}
+
+fn built_in(domain: &str, name: &str, doc: &str) -> Operator {
+    Operator::new(domain, name).doc(doc).pure().never_blocks().predictable()
 }
 
 /// The element type that all inputs of a node must share, if that of any is known.

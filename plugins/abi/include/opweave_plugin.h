@@ -29,10 +29,11 @@
 // Rises when something is added. Any two minor versions work together.
 #define OPWEAVE_ABI_MINOR 1
 
-// Signed integers of 8, 16, 32 or 64 bits.
+// Signed integers of 8, 16, 32 or 64 bits. Since 1.1 also of 2 or 4, which are narrow types: an
+// element of such a type takes one byte, and fills its lowest bits.
 #define OPWEAVE_TYPE_INT 0
 
-// Unsigned integers of 8, 16, 32 or 64 bits.
+// Unsigned integers of the same widths.
 #define OPWEAVE_TYPE_UINT 1
 
 // IEEE floats of 16, 32 or 64 bits.
@@ -47,6 +48,34 @@
 // Byte strings, with 64 bits. For n strings the data is n + 1 unsigned 64-bit offsets that start
 // at 0 and never fall, followed at once by the bytes that they index.
 #define OPWEAVE_TYPE_STRING 128
+
+// Since 1.1. A narrow float with 8 bits, which DLPack and ONNX know by the same name.
+#define OPWEAVE_TYPE_FLOAT8_E4M3FN 10
+
+// Since 1.1. Likewise.
+#define OPWEAVE_TYPE_FLOAT8_E4M3FNUZ 11
+
+// Since 1.1. Likewise.
+#define OPWEAVE_TYPE_FLOAT8_E5M2 12
+
+// Since 1.1. Likewise.
+#define OPWEAVE_TYPE_FLOAT8_E5M2FNUZ 13
+
+// Since 1.1. Likewise.
+#define OPWEAVE_TYPE_FLOAT8_E8M0 14
+
+// Since 1.1. Likewise, with 4 bits.
+#define OPWEAVE_TYPE_FLOAT4_E2M1 17
+
+// Since 1.1. A container, with 64 bits: tensors of one type, or maps. A container has one axis, for
+// its length, and no data to read. The extension `opweave.containers` makes and opens it.
+#define OPWEAVE_TYPE_SEQUENCE 129
+
+// Since 1.1. A container, with 64 bits: a vector of keys, and a vector of values.
+#define OPWEAVE_TYPE_MAP 130
+
+// Since 1.1. A container, with 64 bits and length 0: an optional value that is not there.
+#define OPWEAVE_TYPE_NONE 131
 
 // Host memory.
 #define OPWEAVE_DEVICE_CPU 1
@@ -266,7 +295,8 @@ typedef struct {
   uint32_t hints;
   // The allowed element types.
   const OpweaveDataType *types;
-  // How many; 0 allows every type.
+  // How many. 0 allows every type but containers and narrow types, and the latter too for an
+  // input that is shape only or has the copied hint.
   uint64_t num_types;
   // Bit r allows rank r; 0 allows every rank.
   uint64_t ranks;
@@ -695,6 +725,28 @@ typedef struct {
                                  void **data);
 } OpweaveCuda;
 
+// Since 1.1. The table of the extension `opweave.containers`. What a container holds is in host
+// memory, is shared and not copied, and must not be written again. Any thread.
+typedef struct {
+  // The size of this struct.
+  uint64_t size;
+  // Stores a new container: a sequence of the parts, a map of two parts, or none of no parts.
+  // A map's keys are 64-bit signed integers or strings.
+  OpweaveStatus *(*make)(OpweaveCall *call,
+                         OpweaveDataType dtype,
+                         const OpweaveValue *parts,
+                         uint64_t num_parts,
+                         OpweaveValue *value);
+  // Stores an item of a sequence, or with index 0 the keys of a map and with 1 its values.
+  OpweaveStatus *(*part)(OpweaveCall *call,
+                         OpweaveValue container,
+                         uint64_t index,
+                         OpweaveValue *value);
+  // Stores the sequence that is an input followed by one more item. It takes constant time if
+  // nothing else refers to that input, not even a value of this call.
+  OpweaveStatus *(*append)(OpweaveCall *call, uint64_t input, OpweaveValue item, OpweaveValue *value);
+} OpweaveContainers;
+
 
 /* Makes a string struct from a literal, in an initializer. As an argument in C, it takes a cast:
  * (OpweaveStr)OPWEAVE_STR("text"). */
@@ -702,6 +754,8 @@ typedef struct {
 
 /* The name of the extension whose table is OpweaveCuda. */
 #define OPWEAVE_CUDA_EXTENSION "opweave.cuda"
+/* The name of the extension whose table is OpweaveContainers. */
+#define OPWEAVE_CONTAINERS_EXTENSION "opweave.containers"
 
 #ifdef __cplusplus
 extern "C"

@@ -40,9 +40,10 @@ pub unsafe fn slice<'a, T>(data: *const T, len: u64) -> &'a [T] {
     unsafe { core::slice::from_raw_parts(data, len as usize) }
 }
 
-/// Signed integers of 8, 16, 32 or 64 bits.
+/// Signed integers of 8, 16, 32 or 64 bits. Since 1.1 also of 2 or 4, which are narrow types: an
+/// element of such a type takes one byte, and fills its lowest bits.
 pub const TYPE_INT: u8 = 0;
-/// Unsigned integers of 8, 16, 32 or 64 bits.
+/// Unsigned integers of the same widths.
 pub const TYPE_UINT: u8 = 1;
 /// IEEE floats of 16, 32 or 64 bits.
 pub const TYPE_FLOAT: u8 = 2;
@@ -53,6 +54,25 @@ pub const TYPE_BOOL: u8 = 6;
 /// Byte strings, with 64 bits. For n strings the data is n + 1 unsigned 64-bit offsets that start
 /// at 0 and never fall, followed at once by the bytes that they index.
 pub const TYPE_STRING: u8 = 128;
+/// Since 1.1. A narrow float with 8 bits, which DLPack and ONNX know by the same name.
+pub const TYPE_FLOAT8_E4M3FN: u8 = 10;
+/// Since 1.1. Likewise.
+pub const TYPE_FLOAT8_E4M3FNUZ: u8 = 11;
+/// Since 1.1. Likewise.
+pub const TYPE_FLOAT8_E5M2: u8 = 12;
+/// Since 1.1. Likewise.
+pub const TYPE_FLOAT8_E5M2FNUZ: u8 = 13;
+/// Since 1.1. Likewise.
+pub const TYPE_FLOAT8_E8M0: u8 = 14;
+/// Since 1.1. Likewise, with 4 bits.
+pub const TYPE_FLOAT4_E2M1: u8 = 17;
+/// Since 1.1. A container, with 64 bits: tensors of one type, or maps. A container has one axis, for
+/// its length, and no data to read. The extension `opweave.containers` makes and opens it.
+pub const TYPE_SEQUENCE: u8 = 129;
+/// Since 1.1. A container, with 64 bits: a vector of keys, and a vector of values.
+pub const TYPE_MAP: u8 = 130;
+/// Since 1.1. A container, with 64 bits and length 0: an optional value that is not there.
+pub const TYPE_NONE: u8 = 131;
 
 /// An element type, laid out as DLPack's `DLDataType`.
 #[repr(C)]

@@ -10,11 +10,13 @@
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("opweave supports 64-bit little-endian targets only");
 
+mod containers;
 mod cuda;
 mod data;
 mod host;
 mod operator;
 
+pub use containers::*;
 pub use cuda::*;
 pub use data::*;
 pub use host::*;

@@ -69,7 +69,8 @@ pub struct Port {
     pub hints: u32,
     /// The allowed element types.
     pub types: *const DataType,
-    /// How many; 0 allows every type.
+    /// How many. 0 allows every type but containers and narrow types, and the latter too for an
+    /// input that is shape only or has the copied hint.
     pub num_types: u64,
     /// Bit r allows rank r; 0 allows every rank.
     pub ranks: u64,

@@ -11,6 +11,8 @@ const TRAILER: &str = r#"
 
 /* The name of the extension whose table is OpweaveCuda. */
 #define OPWEAVE_CUDA_EXTENSION "@CUDA@"
+/* The name of the extension whose table is OpweaveContainers. */
+#define OPWEAVE_CONTAINERS_EXTENSION "@CONTAINERS@"
 
 #ifdef __cplusplus
 extern "C"
@@ -30,9 +32,10 @@ fn generate(root: &Path) -> String {
         "/* The opweave plugin ABI. Generated from the opweave-abi crate.\n *\n{rules} */\n\n\
          #ifndef OPWEAVE_PLUGIN_H\n#define OPWEAVE_PLUGIN_H\n\n#include <stdint.h>"
     ));
-    config.trailer = Some(TRAILER.replace("@CUDA@", opweave_abi::CUDA_EXTENSION));
+    let trailer = TRAILER.replace("@CUDA@", opweave_abi::CUDA_EXTENSION);
+    config.trailer = Some(trailer.replace("@CONTAINERS@", opweave_abi::CONTAINERS_EXTENSION));
     config.export.prefix = Some("Opweave".into());
-    config.export.include = vec!["PluginInit".into(), "Cuda".into()];
+    config.export.include = vec!["PluginInit".into(), "Cuda".into(), "Containers".into()];
     let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
     let mut header = Vec::new();
     builder.generate().unwrap().write(&mut header);

@@ -8,7 +8,7 @@ use std::{fmt, ptr, slice};
 use opweave_abi as abi;
 
 use crate::boundary::{Host, text};
-use crate::tensor::{check_count, fresh, layout};
+use crate::tensor::{fresh, layout, write_strings};
 use crate::{DType, Element, Error, Result, TensorRef};
 
 /// How much a log message matters.
@@ -153,25 +153,9 @@ impl<'a> Call<'a> {
         shape: &[usize],
         strings: impl IntoIterator<Item: AsRef<[u8]>, IntoIter: Clone>,
     ) -> Result<()> {
-        let strings = strings.into_iter();
-        let (count, total) = strings.clone().fold((0, 0_usize), |(count, total), string| {
-            (count + 1, total.saturating_add(string.as_ref().len()))
-        });
-        check_count(shape, count)?;
-        let data = self.allocate(index, &layout(DType::String, shape, total), true)?;
-        // SAFETY: a new block with room for the offsets and, after them, `total` bytes.
-        let (offsets, bytes) = unsafe {
-            (fresh::<u64>(data, count + 1), fresh::<u8>(data.byte_add(8 * (count + 1)), total))
-        };
-        let mut end = 0;
-        offsets[0] = 0;
-        for (string, offset) in strings.zip(&mut offsets[1..]) {
-            let string = string.as_ref();
-            bytes[end..][..string.len()].copy_from_slice(string);
-            end += string.len();
-            *offset = end as u64;
-        }
-        Ok(())
+        let allocate = |layout: &_| self.allocate(index, layout, true);
+        // SAFETY: a new block for this layout, which lives as long as the call.
+        unsafe { write_strings(shape, strings.into_iter(), allocate) }
     }
 
     /// Turns an input into an output to change in place, if the output is declared to

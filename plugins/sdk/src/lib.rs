@@ -40,6 +40,7 @@ mod boundary;
 mod buffer;
 mod call;
 mod cancellation;
+mod containers;
 mod cuda;
 mod diagnostics;
 mod dtype;

@@ -6,13 +6,13 @@ use opweave_abi as abi;
 
 use crate::attr::Lowered;
 use crate::boundary::text;
-use crate::tensor::{check_count, fresh, layout, rank};
+use crate::tensor::{check_count, fresh, layout, rank, write_strings};
 use crate::{AttrValue, Call, Element, Error, Part, Result, TensorRef};
 
 /// A shared, read-only reference to a tensor, to pass to another operator or set as an output.
 pub struct Value<'c> {
-    call: &'c Call<'c>,
-    id: abi::Value,
+    pub(crate) call: &'c Call<'c>,
+    pub(crate) id: abi::Value,
 }
 
 impl Call<'_> {
@@ -30,6 +30,19 @@ impl Call<'_> {
         // SAFETY: a new block of this size, which nobody has seen yet.
         unsafe { fresh(value.describe()?.data, elements.len()) }.copy_from_slice(elements);
         Ok(value)
+    }
+
+    /// Copies strings into a new tensor.
+    pub fn new_strings(
+        &self,
+        shape: &[usize],
+        strings: impl IntoIterator<Item: AsRef<[u8]>, IntoIter: Clone>,
+    ) -> Result<Value<'_>> {
+        let mut value = None;
+        let allocate = |layout: &_| Ok(value.insert(self.allocate_value(layout)?).describe()?.data);
+        // SAFETY: a new block for this layout, which nobody has seen yet.
+        unsafe { write_strings(shape, strings.into_iter(), allocate)? };
+        Ok(value.expect("the strings were written"))
     }
 
     /// Sets an output to a value, without copying.
@@ -60,7 +73,7 @@ impl Call<'_> {
         self.make_value(|id| unsafe { (self.host.value_new)(self.raw, layout, id) })
     }
 
-    fn make_value(
+    pub(crate) fn make_value(
         &self,
         service: impl FnOnce(&mut abi::Value) -> *mut abi::Status,
     ) -> Result<Value<'_>> {
@@ -94,7 +107,7 @@ impl<'c> Value<'c> {
         Ok(tensor)
     }
 
-    fn id_in(&self, call: &Call<'_>) -> Result<abi::Value> {
+    pub(crate) fn id_in(&self, call: &Call<'_>) -> Result<abi::Value> {
         if self.call.raw != call.raw {
             return Err(Error::misuse("the value belongs to another call"));
         }

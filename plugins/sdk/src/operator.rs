@@ -19,7 +19,7 @@ pub struct Port {
 }
 
 impl Port {
-    /// A required port of any type and rank.
+    /// A required port of any rank and [ordinary type](DType::ALL).
     pub fn new(name: &str) -> Self {
         Self { name: name.into(), doc: String::new(), flags: 0, hints: 0, types: vec![], ranks: 0 }
     }
@@ -29,7 +29,7 @@ impl Port {
         Self { doc: doc.into(), ..self }
     }
 
-    /// Allows only these element types.
+    /// Allows only these types, which may include narrow ones and containers.
     pub fn types(self, types: &[DType]) -> Self {
         Self { types: types.iter().map(|dtype| dtype.to_abi()).collect(), ..self }
     }

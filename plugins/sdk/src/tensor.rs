@@ -70,6 +70,9 @@ impl<'a> TensorRef<'a> {
         if self.dtype == DType::String {
             return Err(Error::unsupported("a tensor of strings is not supported here"));
         }
+        if self.dtype.is_container() {
+            return Err(Error::invalid(format_args!("expected a tensor, not a {}", self.dtype)));
+        }
         let data = self.host_data(self.dtype)?;
         // SAFETY: as in `data`; elements have no padding.
         Ok(unsafe { abi::slice(data.cast(), (self.len() * self.dtype.size()) as u64) })
@@ -177,6 +180,35 @@ pub(crate) unsafe fn fresh<'a, T: Element>(data: *mut c_void, len: usize) -> &'a
         }
         std::slice::from_raw_parts_mut(data.cast(), len)
     }
+}
+
+/// Lays out strings in the memory that `allocate` gives.
+///
+/// # Safety
+/// That memory fits the layout, and is ours alone meanwhile.
+pub(crate) unsafe fn write_strings(
+    shape: &[usize],
+    strings: impl Iterator<Item: AsRef<[u8]>> + Clone,
+    allocate: impl FnOnce(&abi::Layout) -> Result<*mut c_void>,
+) -> Result<()> {
+    let (count, total) = strings.clone().fold((0, 0_usize), |(count, total), string| {
+        (count + 1, total.saturating_add(string.as_ref().len()))
+    });
+    check_count(shape, count)?;
+    let data = allocate(&layout(DType::String, shape, total))?;
+    // SAFETY: it has room for the offsets and, after them, `total` bytes.
+    let (offsets, bytes) = unsafe {
+        (fresh::<u64>(data, count + 1), fresh::<u8>(data.byte_add(8 * (count + 1)), total))
+    };
+    let mut end = 0;
+    offsets[0] = 0;
+    for (string, offset) in strings.zip(&mut offsets[1..]) {
+        let string = string.as_ref();
+        bytes[end..][..string.len()].copy_from_slice(string);
+        end += string.len();
+        *offset = end as u64;
+    }
+    Ok(())
 }
 
 /// Checks that `found` elements fill `shape`.

@@ -9,10 +9,25 @@
 //! up from 0, one with `~` holds scattered numbers, and with `~!` NaN and both infinities among
 //! them. `_` is an omitted input. The types `float`, `num` and `any` repeat the line for each type of
 //! that kind. Several outputs are separated by `|` too. Without `->`, there is one, which is whatever
-//! a reference engine gives. In an attribute, `:` separates the elements of a tensor.
+//! a reference engine gives. In an attribute, `:` separates the elements of a tensor, and a
+//! list holds integers, or floats if one has a point, or else strings.
+//!
+//! The elements of a narrow type are written as their bytes. Containers are `none`,
+//! `{f32[1] 5; f32[2] 6 7}` for a sequence, and `<i64[1] 3; f32[1] 0.5>` for a map.
+//!
+//! A line such as `#: NonZero shaped-by-elements` gives an operator traits:
+//!
+//! | Trait | Meaning |
+//! |---|---|
+//! | `shaped-by-elements` | The first input's elements or items decide sizes, or whether the call fails |
+//! | `typed-by-items` | Inference cannot tell an output's type or rank, since a container holds it |
+//! | `random` | It is not pure |
+//! | `outputs=N` | It has this many outputs in a case that states none |
+//! | `late=SOME_WORDS` | An error with these words depends on elements, and so waits for a run |
 
 use std::fmt::Debug;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use opweave::{Attr, DType, Element, Node, Tensor, bf16, f16};
 
@@ -46,14 +61,29 @@ impl Case {
     }
 
     pub(crate) fn num_outputs(&self) -> usize {
-        let required = if self.operator == "TopK" { 2 } else { 1 };
+        let stated = traits(&self.operator).find_map(|it| it.strip_prefix("outputs="));
+        let required = stated.map_or(1, |count| count.parse().unwrap());
         self.expected.iter().flatten().map(Vec::len).next().unwrap_or(required)
     }
 
     /// Whether the elements of the first input decide the shape of the output.
     pub(crate) fn is_shaped_by_first_input(&self) -> bool {
-        ["ConstantOfShape", "NonZero", "Range"].contains(&&*self.operator)
+        has_trait(&self.operator, "shaped-by-elements")
     }
+}
+
+pub(crate) fn traits(operator: &str) -> impl Iterator<Item = &'static str> {
+    static LINES: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
+        crate::STATED.lines().filter_map(|line| line.strip_prefix("#: ")?.split_once(' ')).collect()
+    });
+    LINES
+        .iter()
+        .filter(move |(name, _)| *name == operator)
+        .flat_map(|(_, traits)| traits.split(' '))
+}
+
+pub(crate) fn has_trait(operator: &str, wanted: &str) -> bool {
+    traits(operator).any(|it| it == wanted)
 }
 
 pub(crate) fn parse(file: &str) -> Vec<Case> {
@@ -97,7 +127,19 @@ fn for_each_opset(line: &str) -> Vec<Case> {
 
 fn attr(text: &str) -> Attr {
     match text.strip_prefix('[') {
-        Some(items) => list::<i64>(items.trim_end_matches(']')).into(),
+        Some(items) => {
+            let items = items.trim_end_matches(']');
+            let any_is =
+                |wanted: fn(&Attr) -> bool| items.split_terminator(',').any(|it| wanted(&attr(it)));
+            match (
+                any_is(|it| matches!(it, Attr::String(_))),
+                any_is(|it| matches!(it, Attr::Float(_))),
+            ) {
+                (true, _) => list::<String>(items).into(),
+                (_, true) => list::<f64>(items).into(),
+                _ => list::<i64>(items).into(),
+            }
+        }
         None if text.contains('[') => Attr::Tensor(tensor(&text.replace(':', " "), 0)),
         None => (text.parse::<i64>().map(Attr::from))
             .or_else(|_| text.parse::<f64>().map(Attr::from))
@@ -114,6 +156,26 @@ fn tensor(text: &str, seed: usize) -> Tensor {
         Tensor::new::<T>(shape, words.iter().map(|word| word.parse().unwrap()).collect()).unwrap()
     }
 
+    let parts = |text: &str| {
+        let mut parts = vec![String::new()];
+        for piece in text[1..text.len() - 1].split_terminator("; ") {
+            let last = parts.last_mut().unwrap();
+            *last += piece;
+            // The two parts of a map in a sequence stay together.
+            if last.starts_with('<') && !last.ends_with('>') {
+                *last += "; "
+            } else {
+                parts.push(String::new())
+            }
+        }
+        parts[..parts.len() - 1].iter().map(|part| tensor(part, seed)).collect::<Vec<_>>()
+    };
+    match text.as_bytes() {
+        b"none" => return Tensor::none(),
+        [b'{', ..] => return Tensor::sequence(parts(text)).unwrap(),
+        [b'<', ..] => return Tensor::map(parts(text).remove(0), parts(text).remove(1)).unwrap(),
+        _ => {}
+    }
     let ((dtype, shape), words) =
         text.split_once(']').and_then(|(head, rest)| Some((head.split_once('[')?, rest))).unwrap();
     let shape = list::<usize>(shape);
@@ -146,6 +208,10 @@ fn tensor(text: &str, seed: usize) -> Tensor {
         "u64" => typed::<u64>(&shape, &words),
         "bool" => Tensor::new(&shape, words.iter().map(|word| word == "1").collect()).unwrap(),
         "string" => Tensor::from_strings(&shape, &words).unwrap(),
-        _ => panic!("{dtype} is not a type"),
+        name => {
+            let dtype = DType::NARROW.iter().find(|dtype| dtype.name() == name).expect(name);
+            Tensor::from_bytes(*dtype, &shape, typed::<u8>(&shape, &words).bytes().unwrap())
+                .unwrap()
+        }
     }
 }

@@ -65,8 +65,13 @@ impl Random {
             Attr::Int(_) => self.pick(&NUMBERS).into(),
             Attr::Float(_) => self.pick(&FRACTIONS).into(),
             Attr::List(items) => {
-                let numbers = items.iter().map(|item| item.to_string().parse().unwrap());
-                self.edit(&numbers.collect::<Vec<_>>(), &NUMBERS).into()
+                let others: Vec<Attr> = match items.first() {
+                    Some(Attr::Float(_)) => FRACTIONS.map(Attr::from).into(),
+                    Some(Attr::String(_)) => vec!["".into(), "x".into(), items[0].clone()],
+                    _ => NUMBERS.map(Attr::from).into(),
+                };
+                let [items, others] = [items, &others].map(Vec::from_iter);
+                Attr::List(self.edit(&items, &others).into_iter().cloned().collect())
             }
             Attr::String(text) => Attr::from(&self.edit(text, b"ij,.->")[..]),
             other => other.clone(),

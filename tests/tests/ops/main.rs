@@ -7,26 +7,46 @@ mod hostile;
 mod manual;
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use case::Case;
+use case::{Case, has_trait, traits};
+use opweave::check::Event;
 use opweave::{
     Config, DType, Dim, Element, Engine, EngineType, ErrorKind, Graph, Node, Predictor, Result,
     Tensor, bf16, f16,
 };
 use opweave_plugin::{Call, Operator, Port};
 
+const STATED: &str = concat!(
+    include_str!("container.txt"),
+    include_str!("detection.txt"),
+    include_str!("elementwise.txt"),
+    include_str!("fused.txt"),
+    include_str!("generate.txt"),
+    include_str!("linalg.txt"),
+    include_str!("loss.txt"),
+    include_str!("ml.txt"),
+    include_str!("movement.txt"),
+    include_str!("norm.txt"),
+    include_str!("quantised.txt"),
+    include_str!("random.txt"),
+    include_str!("recurrent.txt"),
+    include_str!("reduce.txt"),
+    include_str!("signal.txt"),
+    include_str!("spatial.txt"),
+    include_str!("text.txt"),
+    include_str!("transformer.txt"),
+    include_str!("view.txt"),
+);
+
 fn stated_cases() -> Vec<Case> {
-    case::parse(concat!(
-        include_str!("elementwise.txt"),
-        include_str!("fused.txt"),
-        include_str!("generate.txt"),
-        include_str!("linalg.txt"),
-        include_str!("movement.txt"),
-        include_str!("norm.txt"),
-        include_str!("reduce.txt"),
-        include_str!("spatial.txt"),
-        include_str!("view.txt"),
-    ))
+    case::parse(STATED).into_iter().filter(|case| is_chosen(&case.operator)).collect()
+}
+
+/// `ONLY=Relu,Abs` limits the stated cases to some operators, whatever their domains.
+fn is_chosen(operator: &str) -> bool {
+    let name = operator.rsplit('.').next();
+    std::env::var("ONLY").map_or(true, |only| only.split(',').any(|it| Some(it) == name))
 }
 
 /// Larger cases, with what one CPU thread makes of them.
@@ -107,7 +127,7 @@ fn graph(case: &Case, feed: Feed) -> (Graph, Vec<(String, Tensor)>) {
             Feed::KnownRank => graph.input(&name, dtype, (0..shape.len()).map(unknown)),
             _ => graph.input(&name, dtype, shape.iter().copied()),
         };
-        if feed == Feed::Temporary(position) && !matches!(dtype, DType::Bool | DType::String) {
+        if feed == Feed::Temporary(position) && DType::ALL[..12].contains(&dtype) {
             graph = graph.node(Node::new("copy", "Max").inputs([&name]));
             sources[position] = "copy".into();
         }
@@ -159,6 +179,9 @@ fn mismatch(found: &Tensor, expected: &Tensor, slack: f64) -> Option<String> {
     if (found.dtype(), found.shape()) != (expected.dtype(), expected.shape()) {
         return Some(format!("the result is {found}"));
     }
+    if let Ok((found, expected)) = found.items().and_then(|found| Ok((found, expected.items()?))) {
+        return difference(&found, &expected);
+    }
     let Some(((found, error), (expected, _))) = floats(found).zip(floats(expected)) else {
         return (found != expected).then(|| format!("the result's bytes are {:?}", found.bytes()));
     };
@@ -202,14 +225,15 @@ fn threads_packing_and_reuse_change_no_result() {
 #[test]
 fn every_version_of_every_operator_has_a_case() {
     let cases = stated_cases();
-    for operator in engine(|_| ()).operators() {
+    for operator in engine(|_| ()).operators().iter().filter(|it| is_chosen(&it.name)) {
         let opsets = operator.first_opset..=operator.last_opset.unwrap_or(i64::MAX);
         let covers = |case: &Case| {
             case.operator == operator.to_string()
                 && opsets.contains(&case.opset.unwrap_or(i64::MAX))
         };
         assert!(cases.iter().any(covers), "{} has no case in {opsets:?}", operator.name);
-        let is_random = operator.name == "Dropout" && operator.first_opset >= 12;
+        let is_random = has_trait(&operator.to_string(), "random")
+            || operator.name == "Dropout" && operator.first_opset >= 12;
         assert!(operator.pure != is_random && operator.never_blocks, "{}", operator.name);
     }
 }
@@ -227,8 +251,9 @@ impl Watcher {
     fn new(configure: impl FnOnce(&mut Config)) -> Self {
         let (engine, seen) = (engine(configure), Arc::<Mutex<Inferred>>::default());
         let report = seen.clone();
-        let watch =
-            Operator::new("test", "Watch").input(Port::new("x")).output(Port::new("y").view());
+        let any =
+            |name| Port::new(name).types(&[DType::ALL, DType::NARROW, DType::CONTAINERS].concat());
+        let watch = Operator::new("test", "Watch").input(any("x")).output(any("y").view());
         let watch = watch.cpu(|_| Ok(|call: &Call<'_>| call.forward(0, 0))).infer(move |node| {
             let x = node.input(0)?;
             let sizes = x.shape().map(|shape| shape.iter().map(|dim| dim.size()).collect());
@@ -249,6 +274,8 @@ impl Watcher {
     ) -> Option<String> {
         let sees_axes =
             feed == Feed::Weights || feed == Feed::KnownShape && !case.may_repeat_axes();
+        let is_typed = !has_trait(&case.operator, "typed-by-items");
+        let complete = complete && is_typed;
         let knows_rank = complete && sees_axes;
         let knows_sizes = complete && feed == Feed::Weights && !case.is_shaped_by_first_input();
         outputs.iter().enumerate().find_map(|(index, output)| {
@@ -262,7 +289,7 @@ impl Watcher {
             let is_right = sizes.as_ref().map_or(!knows_rank, |sizes| {
                 sizes.len() == output.shape().len() && sizes.iter().zip(output.shape()).all(fits)
             });
-            (!is_right || dtype != Some(output.dtype()))
+            (!is_right || dtype.map_or(is_typed, |dtype| dtype != output.dtype()))
                 .then(|| format!("with {feed:?} inference gives {dtype:?} {sizes:?} for {output}"))
         })
     }
@@ -287,7 +314,21 @@ fn only_errors_that_depend_on_elements_wait_for_a_run() {
         let Some(Err(message)) = &case.expected else { continue };
         let feed = if case.is_shaped_by_first_input() { Feed::Constants } else { Feed::Weights };
         let is_planned = engine.predictor(graph(&case, feed).0).is_ok();
-        let is_excused = needs_elements.iter().any(|part| message.contains(part));
+        let mut late = traits(&case.operator).filter_map(|it| it.strip_prefix("late="));
+        let is_excused = needs_elements.iter().any(|part| message.contains(part))
+            || late.any(|part| message.contains(&part.replace('_', " ")));
         assert_eq!(is_planned, is_excused, "{}", case.title);
+    }
+}
+
+/// What `opweave check --built-in` does, in this process.
+#[test]
+#[ignore = "the command's tests check them all"]
+fn self_check() {
+    let engine = engine(|_| ());
+    for info in engine.operators().iter().filter(|it| is_chosen(&it.name)) {
+        let report = |event| assert!(matches!(event, Event::Calling(_)), "{info}: {event:?}");
+        let calls = opweave::check::operator(&engine, info, Duration::from_secs(60), report);
+        assert!(calls.unwrap() > 0, "{info} needs an example");
     }
 }

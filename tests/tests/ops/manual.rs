@@ -7,11 +7,11 @@ use opweave::{DType, OperatorInfo};
 const HEAD: &str = "| Operator | Opsets | Types | CUDA | What it does |\n|---|---|---|---|---|\n";
 
 fn row(versions: &[OperatorInfo]) -> String {
-    let newest @ OperatorInfo { name, doc, .. } = versions.last().unwrap();
+    let newest @ OperatorInfo { doc, .. } = versions.last().unwrap();
     let opsets: Vec<_> = versions.iter().map(|it| it.first_opset.max(1).to_string()).collect();
-    let (opsets, types) = (opsets.join(", "), summary(&newest.inputs[0].types));
+    let types = newest.inputs.first().map_or(String::new(), |port| summary(&port.types));
     let cuda = if newest.devices.contains(&"cuda") { "yes" } else { "" };
-    format!("| `{name}` | {opsets} | {types} | {cuda} | {doc} |\n")
+    format!("| `{newest}` | {} | {types} | {cuda} | {doc} |\n", opsets.join(", "))
 }
 
 fn summary(types: &[DType]) -> String {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::base::{Error, Result, ensure};
-use crate::graph::{Dim, Graph, Input};
+use crate::graph::{Dim, Graph, Input, container_name, item_types};
 use crate::operator::host::PredictorSettings;
 use crate::plan::{Plan, PlanOptions};
 use crate::tensor::Tensor;
@@ -68,16 +68,14 @@ impl OptionalInputs {
 pub(super) fn check(plan: &Plan, given: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
     let check = |(input, tensor): (&'_ Input, Option<Tensor>)| {
         let name = &input.name;
+        let tensor = tensor.or_else(|| input.is_optional.then(Tensor::none));
         let tensor =
             tensor.ok_or_else(|| Error::invalid(format!("input `{name}` ({input}) is missing")))?;
-        let (dims, sizes) = (input.shape().unwrap_or_default(), tensor.shape());
-        let fits = |(dim, size): (&Dim, _)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
-        let shape_fits = input.shape.is_none()
-            || (dims.len() == sizes.len() && dims.iter().zip(sizes).all(fits));
-        ensure!(
-            tensor.dtype() == input.dtype && shape_fits,
-            "input `{name}` must be {input}, not {tensor}"
-        );
+        let given = || match tensor.dtype() {
+            dtype if dtype.is_container() => container_name(dtype, &item_types(&tensor)),
+            _ => tensor.to_string(),
+        };
+        ensure!(input.takes(&tensor), "input `{name}` must be {input}, not {}", given());
         Ok(tensor)
     };
     let tensors = plan.inputs.iter().zip(given).map(check).collect::<Result<Vec<_>>>()?;

@@ -98,13 +98,10 @@ impl Run {
     /// The graph's outputs, once every segment has succeeded.
     fn outputs(&self) -> Result<Tensors> {
         let output = |(name, source): &(Arc<str>, _)| {
-            let mut tensor =
+            let tensor =
                 self.load(source).ok_or_else(|| Error::misuse("an output was not computed"))?;
             // A view of the caller's buffer would change when the caller refills that.
-            if tensor.storage().allocation().is_some_and(|allocation| allocation.is_lent) {
-                tensor = tensor.copy_in(|bytes| self.predictor.resources.host.storage(bytes))?;
-            }
-            Ok((name.clone(), tensor))
+            Ok((name.clone(), tensor.unlent(&self.predictor.resources.host)?))
         };
         Ok(Tensors {
             entries: self.plan.outputs.iter().map(output).collect::<Result<_>>()?,

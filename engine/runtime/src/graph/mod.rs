@@ -14,6 +14,7 @@ pub use self::attr::Attr;
 pub(crate) use self::names::{Names, Target};
 pub(crate) use self::unsupported::Unsupported;
 pub use self::value::{Dim, Input, ValueInfo};
+pub(crate) use self::value::{container_name, item_types};
 use crate::base::Device;
 use crate::tensor::{DType, Tensor};
 
@@ -65,13 +66,21 @@ impl Graph {
         shape: impl IntoIterator<Item: Into<Dim>>,
     ) -> Self {
         let shape = Some(shape.into_iter().map(Into::into).collect());
-        self.inputs.push(Input { name: name.into(), dtype, shape });
+        self.inputs.push(Input::new(name, dtype, shape));
         self
     }
 
     /// Adds an input of any rank and shape.
     pub fn input_of_any_shape(mut self, name: &str, dtype: DType) -> Self {
-        self.inputs.push(Input { name: name.into(), dtype, shape: None });
+        self.inputs.push(Input::new(name, dtype, None));
+        self
+    }
+
+    /// Adds an input that is a container, with [what it holds](Input::item_types) after its own type:
+    /// `&[DType::Sequence, DType::F32]`, say.
+    pub fn input_of(mut self, name: &str, types: &[DType]) -> Self {
+        let (&dtype, items) = types.split_first().unwrap_or((&DType::None, &[]));
+        self.inputs.push(Input { item_types: items.into(), ..Input::new(name, dtype, None) });
         self
     }
 

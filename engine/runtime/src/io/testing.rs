@@ -43,7 +43,7 @@ pub(super) fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
 
 /// An input `x` of any shape.
 pub(super) fn input(dtype: DType) -> Input {
-    Input { name: "x".into(), dtype, shape: None }
+    Input::new("x", dtype, None)
 }
 
 #[track_caller]

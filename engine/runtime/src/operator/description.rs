@@ -7,7 +7,7 @@ use opweave_abi as abi;
 use opweave_plugin::__private::dtype_from_abi;
 use opweave_scheduler::Name;
 
-use super::info::port_at;
+use super::info::{allowed_types, port_at};
 use super::math::MathLibraries;
 use super::{Instance, attrs};
 use crate::base::{Error, ErrorKind, Origin, Result, ensure, list};
@@ -257,7 +257,12 @@ unsafe fn read_port(port: &abi::Port, known_flags: u32, plugin: &Instance) -> Re
     if types.is_empty() && !declared.is_empty() {
         return Err(Error::unsupported(format_args!("port `{name}` allows no known type")));
     }
+    let is_input = known_flags == INPUT_FLAGS;
+    let reads_elements = is_input
+        && port.flags & abi::PORT_SHAPE_ONLY == 0
+        && port.hints & abi::PORT_HINT_COPIED == 0;
     Ok(PortInfo {
+        allowed: allowed_types(&types, reads_elements),
         name,
         doc,
         types,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::base::{Result, ensure};
+use crate::base::{Error, Result, ensure};
 use crate::graph::Attr;
 use crate::tensor::DType;
 
@@ -55,7 +55,7 @@ pub struct PortInfo {
     pub name: String,
     /// What it means.
     pub doc: String,
-    /// The allowed element types; empty allows all.
+    /// The allowed types; empty allows all the [ordinary ones](DType::ALL).
     pub types: Vec<DType>,
     /// The allowed ranks; empty allows all.
     pub ranks: Vec<usize>,
@@ -65,6 +65,15 @@ pub struct PortInfo {
     pub variadic: bool,
     pub(crate) flags: u32,
     pub(crate) hints: u32,
+    /// A bit for each type that it takes.
+    pub(crate) allowed: u32,
+}
+
+/// Those bits, for a port that lists `types`, and that does or does not look at its elements.
+pub(crate) fn allowed_types(types: &[DType], reads_elements: bool) -> u32 {
+    let narrow = if reads_elements { &[] } else { DType::NARROW };
+    let (listed, more) = if types.is_empty() { (DType::ALL, narrow) } else { (types, &[][..]) };
+    listed.iter().chain(more).fold(0, |bits, &dtype| bits | 1 << dtype as u32)
 }
 
 impl PortInfo {
@@ -81,26 +90,27 @@ impl PortInfo {
         dtype: Option<DType>,
         rank: Option<usize>,
     ) -> Result<()> {
-        fn allows<T: PartialEq>(allowed: &[T], found: Option<T>) -> bool {
-            allowed.is_empty() || found.is_none_or(|found| allowed.contains(&found))
-        }
-
-        match allows(&self.types, dtype) && allows(&self.ranks, rank) {
+        let has_rank = self.ranks.is_empty() || rank.is_none_or(|rank| self.ranks.contains(&rank));
+        match dtype.is_none_or(|dtype| self.allows(dtype)) && has_rank {
             true => Ok(()),
             false => self.explain(side, dtype, rank),
         }
     }
 
+    #[inline(always)]
+    fn allows(&self, dtype: DType) -> bool {
+        self.allowed >> dtype as u32 & 1 != 0
+    }
+
     #[cold]
     fn explain(&self, side: &str, dtype: Option<DType>, rank: Option<usize>) -> Result<()> {
         let name = &self.name;
-        if let Some(dtype) = dtype.filter(|_| !self.types.is_empty()) {
-            let allowed = &self.types;
-            ensure!(
-                allowed.contains(&dtype),
-                "{side} `{name}` must be {}, not {dtype}",
-                or(allowed)
-            );
+        if let Some(dtype) = dtype.filter(|&dtype| !self.allows(dtype)) {
+            ensure!(!self.types.is_empty(), "{side} `{name}` cannot be of type {dtype}");
+            let allowed = or(&self.types);
+            return Err(Error::invalid(format_args!(
+                "{side} `{name}` must be {allowed}, not {dtype}"
+            )));
         }
         if let Some(rank) = rank.filter(|_| !self.ranks.is_empty()) {
             let allowed = &self.ranks;

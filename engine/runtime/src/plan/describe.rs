@@ -49,7 +49,7 @@ pub(crate) fn describe(graph: &Graph, settings: &Arc<PredictorSettings>) -> Resu
         output.shape = output.shape.take().or_else(|| declared.shape.clone());
     }
 
-    let info = |Input { name, dtype, shape }| ValueInfo { name, dtype: Some(dtype), shape };
+    let info = |Input { name, dtype, shape, .. }| ValueInfo { name, dtype: Some(dtype), shape };
     let inputs = graph.inputs.iter().cloned().map(info);
     let mut operators = BTreeMap::new();
     for (&(domain, name, _), count) in &usage.operators {

@@ -12,6 +12,7 @@ use crate::graph::Dim;
 use crate::operator::host::{
     Caller, Kernel, Known, NodeSpec, Outputs, PredictorSettings, RunSettings,
 };
+use crate::tensor::DType;
 
 pub(super) fn infer_and_fold(
     flat: &mut Flat,
@@ -109,6 +110,7 @@ fn check(Expectation { model, input, .. }: &Expectation, known: &Known) -> Resul
         && shapes.is_none_or(|(dims, sizes)| {
             dims.len() == sizes.len() && dims.iter().zip(sizes).all(fits)
         });
+    let is_fine = is_fine || input.is_optional && known.dtype == Some(DType::None);
     ensure!(is_fine, "node `{model}`: input `{}` must be {input}, not {known}", input.name);
     Ok(())
 }

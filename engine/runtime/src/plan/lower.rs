@@ -49,6 +49,9 @@ fn known_input<'a>(
     mut symbols: Option<&mut HashMap<&'a str, i64>>,
 ) -> Result<Known> {
     check_rank(input.shape.as_ref().map_or(0, Vec::len))?;
+    if input.is_optional {
+        return Ok(Known::default());
+    }
     let mut size = |dim: &'a Dim| match dim {
         Dim::Fixed(size) => i64::try_from(*size).map_err(|_| Error::invalid("a size is too large")),
         Dim::Named(name) => Ok(symbols.as_mut().map_or(-1, |symbols| {

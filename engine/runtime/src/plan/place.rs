@@ -210,7 +210,7 @@ impl Placer<'_> {
             Some(gpu) => gpu.upload_weight(constant)?,
             None => constant.clone(),
         };
-        if !placed.is_pooled() {
+        if !placed.is_pooled() && !placed.dtype().is_container() {
             self.weights.push(self.resources.host.reserve(placed.raw()?.len())?);
         }
         self.constants.insert((value, device), placed.clone());

@@ -1,5 +1,6 @@
 //! Tensors: immutable, cheap to clone, and in row-major order.
 
+mod container;
 mod dlpack;
 mod fill;
 pub(crate) mod memory;
@@ -29,7 +30,8 @@ pub(crate) use self::span::Span;
 use crate::base::{Error, Result, ensure};
 use crate::tensor::memory::{Allocation, HOST, Pool, Storage};
 
-/// An array of any rank up to 32. Clones share the elements.
+/// An array of any rank up to 32, or a [sequence](Self::sequence), a [map](Self::map) or
+/// [none](Self::none). Clones share the elements.
 ///
 /// Two tensors are equal if they have the same type, shape and bits.
 ///
@@ -233,7 +235,7 @@ impl Tensor {
     /// Consecutive elements from `first` on, in another shape.
     pub(crate) fn view(&self, first: usize, shape: &[usize]) -> Result<Self> {
         let (count, len) = (count(shape)?, self.len());
-        let whole = self.dtype != DType::String || count == len;
+        let whole = (self.dtype != DType::String || count == len) && !self.dtype.is_container();
         ensure!(
             whole && first <= len && count <= len - first,
             "a view of shape {shape:?} from element {first} does not fit {self}"
@@ -357,7 +359,10 @@ impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         self.dtype == other.dtype
             && self.shape == other.shape
-            && self.raw().ok() == other.raw().ok()
+            && match self.dtype.is_container() {
+                true => self.all_parts() == other.all_parts(),
+                false => self.raw().ok() == other.raw().ok(),
+            }
     }
 }
 

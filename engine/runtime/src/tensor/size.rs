@@ -27,6 +27,7 @@ pub(crate) fn check_rank(rank: usize) -> Result<()> {
 /// The bytes that a tensor takes.
 #[inline]
 pub(crate) fn byte_size(dtype: DType, shape: &[usize], string_bytes: usize) -> Result<usize> {
+    ensure!(!dtype.is_container(), "expected a tensor, not a {dtype}");
     let slots = count(shape)? + usize::from(dtype == DType::String);
     let size = slots.checked_mul(dtype.size()).and_then(|size| size.checked_add(string_bytes));
     size.ok_or_else(|| out_of_memory(format_args!("{dtype} {shape:?} is too large")))

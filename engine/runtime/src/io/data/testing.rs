@@ -85,7 +85,7 @@ fn input(word: &str) -> Input {
     let dim = |size: &str| size.parse().map_or(Dim::Any, Dim::Fixed);
     let shape =
         (!rest.ends_with('*')).then(|| ["batch"].into_iter().chain(parts).map(dim).collect());
-    Input { name: name.into(), dtype: *dtype.unwrap(), shape }
+    Input::new(name, *dtype.unwrap(), shape)
 }
 
 /// The rest of a pass as JSON without its keys and braces: `1,"a" 2,"b"`.

@@ -129,7 +129,7 @@ fn opening_finds_what_it_can() {
     assert_refused(open(&write(&folder, "t.csv", "x\nabc\n"), "x:u8"), "not a number");
     assert_refused(open(&write(&folder, "t.jsonl", "{\"x\":1}"), "x:u8[2]"), "a single value");
     assert_refused(open(&write(&folder, "t.tsv", "x\ty\n1\t2\n3\t\"4"), "x:u8"), "never closed");
-    let scalar = Input { name: "x".into(), dtype: DType::U8, shape: Some(vec![]) };
+    let scalar = Input::new("x", DType::U8, Some(vec![]));
     assert_refused(Reader::open(&engine(), "t.csv", &[scalar], &DataOptions::default()), "rank 0");
 }
 

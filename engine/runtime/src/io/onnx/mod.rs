@@ -10,6 +10,7 @@ mod store;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod value;
 
 use std::collections::{HashMap, HashSet};
 use std::{fmt, mem};
@@ -18,13 +19,13 @@ use prost::Message;
 use prost::bytes::Bytes;
 
 use self::function::Library;
-use self::proto::Kind;
 use self::store::Store;
+use self::value::{declared_input, declared_output, optional_input};
 use super::location::Location;
 use crate::base::{Error, ErrorKind, Result};
 use crate::graph::extent::{Extent, check_node_count};
-use crate::graph::{Dim, Graph, Input, ValueInfo};
-use crate::tensor::{Tensor, check_rank};
+use crate::graph::{Graph, ValueInfo};
+use crate::tensor::Tensor;
 
 /// Before this version of the format, every initializer had to be listed as an input.
 const OPTIONAL_INPUTS_SINCE: i64 = 4;
@@ -94,11 +95,7 @@ impl Reader<'_> {
                 self.graph.optional_inputs.extend(default.map(|it| optional_input(&info, &it)));
                 continue;
             }
-            let input = declared(&info).and_then(|ValueInfo { name, dtype, shape }| {
-                let dtype = dtype.ok_or_else(|| Error::invalid("the type is missing"))?;
-                Ok(Input { name, dtype, shape })
-            });
-            match self.supported(input, format_args!("input `{}`", info.name))? {
+            match self.supported(declared_input(&info), format_args!("input `{}`", info.name))? {
                 Some(input) => self.graph.inputs.push(input),
                 None => self.graph.unsupported.inputs.push(info.name),
             }
@@ -114,7 +111,7 @@ impl Reader<'_> {
                 continue;
             }
             let declared =
-                self.supported(declared(&info), format_args!("output `{}`", info.name))?;
+                self.supported(declared_output(&info), format_args!("output `{}`", info.name))?;
             let unknown = || ValueInfo { name: info.name.clone(), dtype: None, shape: None };
             self.graph.declared.push(declared.unwrap_or_else(unknown));
             self.graph.outputs.push((info.name.clone(), info.name));
@@ -144,43 +141,6 @@ fn opsets(imports: &[proto::OperatorSet]) -> Opsets<'_> {
 
 fn domain(name: &str) -> &str {
     if name == "ai.onnx" { "" } else { name }
-}
-
-/// What is declared of an input or an output, which must be a tensor.
-fn declared(info: &proto::ValueInfo) -> Result<ValueInfo> {
-    let tensor = match info.r#type.as_ref().and_then(|declared| declared.value.as_ref()) {
-        None => &proto::TensorType::default(),
-        Some(Kind::Tensor(tensor)) => tensor,
-        Some(Kind::Sequence(_)) => return Err(unsupported("sequences")),
-        Some(Kind::Map(_)) => return Err(unsupported("maps")),
-        Some(Kind::Opaque(_)) => return Err(unsupported("opaque values")),
-        Some(Kind::SparseTensor(_)) => return Err(unsupported("sparse tensors")),
-        Some(Kind::Optional(_)) => return Err(unsupported("optional values")),
-    };
-    let shape = tensor.shape.as_ref().map(|shape| &shape.dim);
-    check_rank(shape.map_or(0, Vec::len))?;
-    // Some exporters write -1 for an unknown size, or one word for sizes that have nothing in common.
-    let dim = |dim: &proto::Dimension| match dim.dim_value.map(usize::try_from) {
-        Some(Ok(size)) => Dim::Fixed(size),
-        _ if ["", "-1", "*", "None", "unk"].contains(&&*dim.dim_param) => Dim::Any,
-        _ => Dim::from(&*dim.dim_param),
-    };
-    Ok(ValueInfo {
-        name: info.name.clone(),
-        dtype: (tensor.elem_type != 0)
-            .then(|| tensor::element_type(tensor.elem_type))
-            .transpose()?,
-        shape: shape.map(|dims| dims.iter().map(dim).collect()),
-    })
-}
-
-/// An input that has an initializer. A declared shape that the initializer does not fit is ignored.
-fn optional_input(info: &proto::ValueInfo, default: &Tensor) -> Input {
-    let sizes = default.shape();
-    let fits = |(dim, size): (&Dim, _)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
-    let shape = declared(info).ok().and_then(|declared| declared.shape);
-    let shape = shape.filter(|dims| dims.len() == sizes.len() && dims.iter().zip(sizes).all(fits));
-    Input { name: info.name.clone(), dtype: default.dtype(), shape }
 }
 
 fn decode<M: Message + Default>(bytes: Bytes) -> Result<M> {

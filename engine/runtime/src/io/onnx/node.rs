@@ -136,7 +136,9 @@ impl Reader<'_> {
             Type::Tensors => attr.tensors.iter().map(tensor).collect::<Result<Vec<_>>>()?.into(),
             Type::Graph | Type::Graphs => return Err(unsupported("graph attributes")),
             Type::SparseTensor | Type::SparseTensors => return Err(unsupported("sparse tensors")),
-            Type::TypeProto | Type::TypeProtos => return Err(unsupported("type attributes")),
+            // Only `Optional` has one, and none has no type here.
+            Type::TypeProto => "a type".into(),
+            Type::TypeProtos => return Err(unsupported("lists of types")),
         })
     }
 

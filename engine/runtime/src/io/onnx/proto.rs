@@ -214,23 +214,39 @@ pub(super) struct Type {
     pub(super) value: Option<Kind>,
 }
 
-#[derive(prost::Oneof)]
+#[derive(Clone, prost::Oneof)]
 pub(super) enum Kind {
     #[prost(message, tag = "1")]
     Tensor(TensorType),
-    #[prost(bytes = "bytes", tag = "4")]
-    Sequence(Bytes),
-    #[prost(bytes = "bytes", tag = "5")]
-    Map(Bytes),
+    #[prost(message, tag = "4")]
+    Sequence(Holder),
+    #[prost(message, tag = "5")]
+    Map(MapType),
     #[prost(bytes = "bytes", tag = "7")]
     Opaque(Bytes),
     #[prost(bytes = "bytes", tag = "8")]
     SparseTensor(Bytes),
-    #[prost(bytes = "bytes", tag = "9")]
-    Optional(Bytes),
+    #[prost(message, tag = "9")]
+    Optional(Holder),
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
+pub(super) struct Holder {
+    /// A [`Type`].
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(super) elem_type: Bytes,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct MapType {
+    #[prost(int32, tag = "1")]
+    pub(super) key_type: i32,
+    /// A [`Type`].
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) value_type: Bytes,
+}
+
+#[derive(Clone, Message)]
 pub(super) struct TensorType {
     #[prost(int32, tag = "1")]
     pub(super) elem_type: i32,
@@ -238,13 +254,13 @@ pub(super) struct TensorType {
     pub(super) shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub(super) dim: Vec<Dimension>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub(super) dim_value: Option<i64>,

@@ -1,10 +1,13 @@
 //! ONNX's element types and tensors.
 
+use opweave_plugin::__private::dtype_to_abi;
+
 use super::proto;
 use super::store::Store;
 use crate::base::{Error, Result, ensure};
 use crate::io::numbers::from_integers;
-use crate::tensor::{DType, Tensor, check_rank};
+use crate::tensor::memory::{Allocation, Storage};
+use crate::tensor::{DType, Tensor, check_rank, count};
 
 /// By ONNX's number, from 1: our type, or else ONNX's name.
 const TYPES: [Result<DType, &str>; 26] = [
@@ -24,16 +27,16 @@ const TYPES: [Result<DType, &str>; 26] = [
     Err("complex64"),
     Err("complex128"),
     Ok(DType::BF16),
-    Err("float8e4m3fn"),
-    Err("float8e4m3fnuz"),
-    Err("float8e5m2"),
-    Err("float8e5m2fnuz"),
-    Err("uint4"),
-    Err("int4"),
-    Err("float4e2m1"),
-    Err("float8e8m0"),
-    Err("uint2"),
-    Err("int2"),
+    Ok(DType::F8E4M3FN),
+    Ok(DType::F8E4M3FNUZ),
+    Ok(DType::F8E5M2),
+    Ok(DType::F8E5M2FNUZ),
+    Ok(DType::U4),
+    Ok(DType::I4),
+    Ok(DType::F4E2M1),
+    Ok(DType::F8E8M0),
+    Ok(DType::U2),
+    Ok(DType::I2),
 ];
 
 pub(super) fn element_type(number: i32) -> Result<DType> {
@@ -55,7 +58,29 @@ pub(super) fn convert(tensor: proto::Tensor, store: &mut Store<'_>) -> Result<Te
     check_rank(tensor.dims.len())?;
     ensure!(tensor.dims.iter().all(|&size| size >= 0), "{:?} is not a shape", tensor.dims);
     let shape = &tensor.dims.iter().map(|&size| size as usize).collect::<Vec<_>>();
+    if !DType::NARROW.contains(&dtype) {
+        return elements(tensor, dtype, shape, store);
+    }
+    // The file packs narrow elements into bytes, from the lowest bits on.
+    let (bits, count) = (dtype_to_abi(dtype).bits, count(shape)?);
+    let each = usize::from(8 / bits);
+    let packed = elements(tensor, DType::U8, &[count.div_ceil(each)], store)?;
+    let memory = |bytes| Allocation::on_host(bytes).map(Storage::foreign);
+    Tensor::read_in(dtype, shape, count, memory, |unpacked| {
+        for (elements, byte) in unpacked.chunks_mut(each).zip(packed.bytes()?) {
+            let places = elements.iter_mut().zip((0..8).step_by(bits.into()));
+            places.for_each(|(element, shift)| *element = byte >> shift & u8::MAX >> (8 - bits));
+        }
+        Ok(())
+    })
+}
 
+fn elements(
+    tensor: proto::Tensor,
+    dtype: DType,
+    shape: &[usize],
+    store: &mut Store<'_>,
+) -> Result<Tensor> {
     if tensor.data_location != 0 {
         return store.external(dtype, shape, &tensor.external_data);
     }

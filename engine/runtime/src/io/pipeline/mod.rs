@@ -155,7 +155,7 @@ impl Loader {
 fn input(name: &str, schema::Input { r#type: Type(dtype), shape }: schema::Input) -> Result<Input> {
     check_rank(shape.as_ref().map_or(0, Vec::len))?;
     let shape = shape.map(|sizes| sizes.into_iter().map(|size| size.0).collect());
-    Ok(Input { name: name.into(), dtype, shape })
+    Ok(Input::new(name, dtype, shape))
 }
 
 fn check_keys(node: &schema::Node) -> Result<()> {

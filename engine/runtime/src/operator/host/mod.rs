@@ -7,6 +7,7 @@
 mod blocks;
 mod call;
 mod callees;
+mod containers;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod expected;
@@ -148,6 +149,9 @@ unsafe extern "C" fn status_free(status: *mut abi::Status) {
 unsafe extern "C" fn extension(_: *mut abi::Session, name: abi::Str) -> *const c_void {
     // SAFETY: the ABI.
     match unsafe { name.as_bytes() } {
+        name if name == abi::CONTAINERS_EXTENSION.as_bytes() => {
+            ptr::from_ref(&containers::TABLE).cast()
+        }
         #[cfg(feature = "cuda")]
         name if name == abi::CUDA_EXTENSION.as_bytes() => ptr::from_ref(&cuda::TABLE).cast(),
         _ => ptr::null(),

@@ -103,6 +103,7 @@ pub(crate) unsafe fn tensor(tensor: &abi::Tensor) -> Result<Tensor> {
     unsafe {
         let (dtype, shape) = (dtype(tensor.dtype)?, shape(tensor.shape, tensor.ndim)?);
         let count = count(shape)?;
+        ensure!(!dtype.is_container(), "expected a tensor, not a {dtype}");
         let needs_data = count > 0 || dtype == DType::String;
         ensure!(!(needs_data && tensor.data.is_null()), "a tensor's data is null");
         if dtype != DType::String {

@@ -53,7 +53,7 @@ impl Frame<'_> {
     }
 
     #[inline(always)]
-    fn readable_input(&self, state: &State, index: u64) -> Result<&Tensor> {
+    pub(super) fn readable_input(&self, state: &State, index: u64) -> Result<&Tensor> {
         let input = self.inputs.get(index as usize).and_then(Option::as_ref);
         let is_readable = |input: &&Tensor| {
             !input.address().is_null() && state.reused.unbounded_shr(index as u32) & 1 == 0
@@ -190,7 +190,7 @@ pub(super) unsafe extern "C" fn scratch(
 /// # Safety
 /// `call` must be live, and `value` valid for writing.
 #[inline]
-unsafe fn make_value(
+pub(super) unsafe fn make_value(
     call: *mut abi::Call,
     value: *mut abi::Value,
     make: impl FnOnce(&Frame<'_>, &State) -> Result<CallTensor>,

@@ -1,0 +1,7 @@
+//! Sequences and optional values.
+
+use opweave_plugin::Operator;
+
+pub(crate) fn operators() -> Vec<Operator> {
+    vec![]
+}

@@ -1,0 +1,7 @@
+//! Boxes, regions and sampling grids.
+
+use opweave_plugin::Operator;
+
+pub(crate) fn operators() -> Vec<Operator> {
+    vec![]
+}

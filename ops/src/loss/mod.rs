@@ -1,0 +1,7 @@
+//! Loss functions.
+
+use opweave_plugin::Operator;
+
+pub(crate) fn operators() -> Vec<Operator> {
+    vec![]
+}

@@ -1,0 +1,7 @@
+//! Random numbers.
+
+use opweave_plugin::Operator;
+
+pub(crate) fn operators() -> Vec<Operator> {
+    vec![]
+}

@@ -1,0 +1,7 @@
+//! Recurrent networks.
+
+use opweave_plugin::Operator;
+
+pub(crate) fn operators() -> Vec<Operator> {
+    vec![]
+}

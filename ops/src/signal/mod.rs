@@ -1,0 +1,7 @@
+//! Fourier transforms, and their windows and filters.
+
+use opweave_plugin::Operator;
+
+pub(crate) fn operators() -> Vec<Operator> {
+    vec![]
+}
