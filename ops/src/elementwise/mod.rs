@@ -2,13 +2,15 @@
 
 pub(crate) mod activation;
 pub(crate) mod binary;
-mod cast;
+mod bit_cast;
+pub(crate) mod cast;
 mod clip;
 mod dropout;
 pub(crate) mod gelu;
 mod logic;
 pub(crate) mod map;
 mod modulo;
+pub(crate) mod narrow;
 mod pow;
 mod prelu;
 mod sum;
@@ -20,6 +22,7 @@ use opweave_plugin::Operator;
 pub(crate) fn operators() -> Vec<Operator> {
     let mut operators =
         vec![gelu::operator(), modulo::operator(), pow::operator(), prelu::operator()];
+    operators.push(bit_cast::operator());
     operators.extend(activation::operators());
     operators.extend(binary::operators());
     operators.extend(cast::operators());

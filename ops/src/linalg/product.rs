@@ -35,11 +35,11 @@ pub(crate) fn product_shape(a: &[Dim], b: &[Dim]) -> Result<Dims> {
 
 /// Products of `m` by `k` matrices with `k` by `n` ones, all in row-major order.
 pub(crate) struct Product {
-    pub(super) m: usize,
-    pub(super) k: usize,
+    pub(crate) m: usize,
+    pub(crate) k: usize,
     pub(crate) n: usize,
     /// For each product, which matrix of either operand it takes.
-    pub(super) batch: Walk<2>,
+    pub(crate) batch: Walk<2>,
 }
 
 impl Product {
@@ -48,7 +48,7 @@ impl Product {
     }
 
     /// The products for operands of these shapes, and the shape of the result.
-    pub(super) fn new(a: &[usize], b: &[usize]) -> Result<(Self, shape::Sizes)> {
+    pub(crate) fn new(a: &[usize], b: &[usize]) -> Result<(Self, shape::Sizes)> {
         let shape = shape::sizes(&product_shape(&shape::dims(a), &shape::dims(b))?)?;
         let ((a_batch, [m, k]), (b_batch, [_, n])) =
             matrices(a, true).zip(matrices(b, false)).expect("the rule refuses rank 0");

@@ -72,13 +72,13 @@ fn infer(node: &Node<'_>) -> Result<()> {
 }
 
 /// The attributes.
-pub(super) struct Filters {
-    pub(super) window: Window,
-    pub(super) groups: usize,
+pub(crate) struct Filters {
+    pub(crate) window: Window,
+    pub(crate) groups: usize,
 }
 
 impl Filters {
-    pub(super) fn new(node: &Node<'_>) -> Result<Self> {
+    pub(crate) fn new(node: &Node<'_>) -> Result<Self> {
         let groups: i64 = node.attr("group")?;
         ensure!(groups > 0, "`group` must be positive, not {groups}");
         Ok(Self { window: Window::new(node)?, groups: groups as usize })
@@ -102,7 +102,7 @@ impl Filters {
         shape::product(&[channels, self.groups.into()])
     }
 
-    fn shape(&self, x: &[Dim], w: &[Dim], bias: Option<&[Dim]>) -> Result<Dims> {
+    pub(crate) fn shape(&self, x: &[Dim], w: &[Dim], bias: Option<&[Dim]>) -> Result<Dims> {
         self.check(x, w)?;
         check_channels(x, self.in_all_groups(w[1])?, bias, w[0])?;
         self.window.shape(x, w[0], &w[2..])

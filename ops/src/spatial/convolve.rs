@@ -20,21 +20,21 @@ use crate::support::number::Number;
 
 /// The sizes of a convolution that has at least one output.
 #[derive(Debug)]
-pub(super) struct Convolution {
-    pub(super) groups: usize,
+pub(crate) struct Convolution {
+    pub(crate) groups: usize,
     /// The channels of one group, in the input and in the output.
-    pub(super) channels: usize,
-    pub(super) filters: usize,
-    pub(super) slides: Slides,
+    pub(crate) channels: usize,
+    pub(crate) filters: usize,
+    pub(crate) slides: Slides,
 }
 
 /// What happens to finished sums while they are in the cache.
 #[derive(Clone, Copy)]
-pub(super) struct Epilogue<'a, T> {
+pub(crate) struct Epilogue<'a, T> {
     /// A factor, and then a number to add, for each output channel.
-    pub(super) scale: Option<&'a [T]>,
-    pub(super) bias: Option<&'a [T]>,
-    pub(super) ending: Ending<'a, T>,
+    pub(crate) scale: Option<&'a [T]>,
+    pub(crate) bias: Option<&'a [T]>,
+    pub(crate) ending: Ending<'a, T>,
 }
 
 impl<T: Number> Epilogue<'_, T> {
@@ -55,12 +55,12 @@ impl<T: Number> Epilogue<'_, T> {
 
 impl Convolution {
     /// The weights of one filter.
-    pub(super) fn depth(&self) -> usize {
+    pub(crate) fn depth(&self) -> usize {
         window::product(&self.slides, |slide| slide.taps).saturating_mul(self.channels)
     }
 
     /// Sums each output directly.
-    pub(super) fn direct<T: Number>(
+    pub(crate) fn direct<T: Number>(
         &self,
         cpu: Cpu<'_>,
         input: &[T],

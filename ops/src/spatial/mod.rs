@@ -2,16 +2,16 @@
 
 pub(crate) mod conv;
 mod conv_transpose;
-mod convolve;
+pub(crate) mod convolve;
 mod cuda;
 mod pool;
-mod pooling;
+pub(crate) mod pooling;
 mod resize;
 mod sampling;
 mod spread;
 #[cfg(test)]
 mod tests;
-mod window;
+pub(crate) mod window;
 mod winograd;
 
 use opweave_plugin::Operator;

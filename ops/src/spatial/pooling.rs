@@ -24,7 +24,7 @@ pub(super) fn max<T: Number>(
 }
 
 /// Takes the mean of each window, with or without the zeros of its padding.
-pub(super) fn mean<T: Number>(
+pub(crate) fn mean<T: Number>(
     cpu: Cpu<'_>,
     slides: &[Slide],
     counts_padding: bool,

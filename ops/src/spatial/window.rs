@@ -9,7 +9,7 @@ use crate::support::shape::{self, Dims, PerAxis};
 const LIMIT: i64 = i32::MAX as i64;
 
 /// Adds the attributes that every operator with a window has, but for `kernel_shape`.
-pub(super) fn declare(operator: Operator, has_dilations: bool) -> Operator {
+pub(crate) fn declare(operator: Operator, has_dilations: bool) -> Operator {
     let list = |name, doc| Attr::new::<Option<Vec<i64>>>(name).doc(doc);
     let auto_pad = "`NOTSET` uses `pads`, and `VALID` none. `SAME_UPPER` and `SAME_LOWER` pad so \
                     that only strides change sizes, with an odd element at the end or the start.";
@@ -44,8 +44,8 @@ pub(super) enum Padding {
 }
 
 /// A node's attributes.
-pub(super) struct Window {
-    pub(super) kernel: Option<Vec<usize>>,
+pub(crate) struct Window {
+    pub(crate) kernel: Option<Vec<usize>>,
     strides: Option<Vec<usize>>,
     dilations: Option<Vec<usize>>,
     pads: Option<Vec<usize>>,
@@ -62,7 +62,7 @@ impl Window {
     }
 
     /// For a pool, whose `auto_pad` overrides `pads`.
-    pub(super) fn of_pool(node: &Node<'_>, has_dilations: bool, rounds_up: bool) -> Result<Self> {
+    pub(crate) fn of_pool(node: &Node<'_>, has_dilations: bool, rounds_up: bool) -> Result<Self> {
         Ok(Self { rounds_up, ..Self::read(node, has_dilations, true)? })
     }
 
@@ -162,7 +162,7 @@ impl Window {
     }
 
     /// The shape of the output, for a kernel with as many axes as the input has spatial ones.
-    pub(super) fn shape(&self, input: &[Dim], channels: Dim, kernel: &[Dim]) -> Result<Dims> {
+    pub(crate) fn shape(&self, input: &[Dim], channels: Dim, kernel: &[Dim]) -> Result<Dims> {
         let spatial = self.spatial(input)?;
         let mut shape = Dims::from_slice(&[input[0], channels]);
         for (axis, (size, taps)) in spatial.iter().zip(kernel).enumerate() {
@@ -177,7 +177,7 @@ impl Window {
     }
 
     /// The geometry of a run whose [`shape`](Self::shape) has been found.
-    pub(super) fn slides(&self, input: &[usize], kernel: &[usize]) -> Result<Slides> {
+    pub(crate) fn slides(&self, input: &[usize], kernel: &[usize]) -> Result<Slides> {
         let axes = input[2..].iter().zip(kernel).enumerate();
         axes.map(|(axis, (&size, &taps))| self.slide(axis, size, taps)).collect()
     }
@@ -186,16 +186,16 @@ impl Window {
 /// How the window slides along one axis: tap `t` of output `i` reads the input at
 /// `i * stride + t * dilation - pads[0]`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Slide {
-    pub(super) input: usize,
-    pub(super) output: usize,
-    pub(super) taps: usize,
-    pub(super) stride: usize,
-    pub(super) dilation: usize,
-    pub(super) pads: [usize; 2],
+pub(crate) struct Slide {
+    pub(crate) input: usize,
+    pub(crate) output: usize,
+    pub(crate) taps: usize,
+    pub(crate) stride: usize,
+    pub(crate) dilation: usize,
+    pub(crate) pads: [usize; 2],
 }
 
-pub(super) type Slides = PerAxis<Slide>;
+pub(crate) type Slides = PerAxis<Slide>;
 
 impl Slide {
     /// The distance from the first tap to just past the last.
@@ -204,13 +204,13 @@ impl Slide {
     }
 
     /// Of `count` padded positions, `step` apart from `first` on, those that are in the input.
-    pub(super) fn inside(&self, first: usize, step: usize, count: usize) -> std::ops::Range<usize> {
+    pub(crate) fn inside(&self, first: usize, step: usize, count: usize) -> std::ops::Range<usize> {
         let before = |position: usize| position.saturating_sub(first).div_ceil(step).min(count);
         before(self.pads[0])..before(self.pads[0] + self.input)
     }
 }
 
 /// The product of one size of each axis, or the greatest number if it is greater.
-pub(super) fn product(slides: &[Slide], size: fn(&Slide) -> usize) -> usize {
+pub(crate) fn product(slides: &[Slide], size: fn(&Slide) -> usize) -> usize {
     slides.iter().map(size).fold(1, usize::saturating_mul)
 }
