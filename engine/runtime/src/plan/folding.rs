@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use opweave_abi as abi;
 
-use super::{Flat, infer};
+use super::{Flat, fuse, infer};
 use crate::base::{ErrorKind, Result};
 use crate::operator::Resources;
 use crate::operator::host::{Known, NodeSpec, Outputs, PredictorSettings};
@@ -45,13 +45,16 @@ impl Folder {
         Self { results: HashMap::new(), settings, steps: STEPS + more }
     }
 
-    /// Computes a node's outputs, unless that costs more than is left.
+    /// Computes a node's outputs, unless that costs more than is left, or dequantises weights.
     pub(super) fn evaluate(
         &mut self,
         spec: &NodeSpec,
         inputs: &[Option<&Known>],
         outputs: &[Known],
     ) -> Result<Option<Outputs>> {
+        if matches!(outputs, [output] if fuse::dequantises_weights(inputs, output)) {
+            return Ok(None);
+        }
         let constants = inputs.iter().map(|input| input.and_then(|it| it.constant.as_ref()));
         let is_large = constants.clone().flatten().any(|it| it.len() >= WORTH_SHARING);
         let key = is_large.then(|| constants.map(|it| it.map(Tensor::identity)).collect());

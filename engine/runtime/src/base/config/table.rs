@@ -6,8 +6,17 @@ use super::{Config, MOST_THREADS};
 use crate::base::Error;
 
 /// The planner's passes, in its order.
-pub(crate) const PASSES: [&str; 8] =
-    ["fold", "sizes", "layer-norm", "gelu", "attention", "batch-norm", "epilogue", "winograd"];
+pub(crate) const PASSES: [&str; 9] = [
+    "fold",
+    "sizes",
+    "quantised",
+    "layer-norm",
+    "gelu",
+    "attention",
+    "batch-norm",
+    "epilogue",
+    "winograd",
+];
 
 fn is_pass(name: &str) -> bool {
     name == "all" || PASSES.contains(&name)
@@ -136,7 +145,7 @@ pub(super) const TABLE: &[Row] = &[
         name: "OPWEAVE_SKIP_PASSES",
         meaning: "Optimisations of the graph to leave out",
         note: "See [optimisations](operators.md#optimisations)",
-        allowed: "all, or some of fold, sizes, layer-norm, gelu, attention, batch-norm, epilogue and winograd, with commas between",
+        allowed: "all, or some of fold, sizes, quantised, layer-norm, gelu, attention, batch-norm, epilogue and winograd, with commas between",
         is_valid: |config| config.skip_passes.iter().all(|name| is_pass(name)),
         show: |config| config.skip_passes.join(","),
         ..PLAIN

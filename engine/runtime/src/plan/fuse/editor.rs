@@ -2,7 +2,7 @@
 
 use opweave_abi as abi;
 
-use super::{Fused, Operand, Rule};
+use super::{Fused, Operand, Roots, Rule};
 use crate::base::Device;
 use crate::operator::attrs;
 use crate::operator::host::{Known, NodeSpec, PredictorSettings};
@@ -48,12 +48,13 @@ impl<'a> Editor<'a> {
         Self { flat, settings, nodes, facts, device: None }
     }
 
-    /// A rule that fuses nodes is asked only where the rank is known, so that a change in it shows.
-    pub(super) fn apply(&mut self, rule: Rule, fuses_nodes: bool) {
+    pub(super) fn apply(&mut self, rule: Rule, roots: Roots) {
         for at in 0..self.nodes.len() {
             self.device = self.nodes[at].as_ref().and_then(|root| root.device);
-            let root = self.nodes[at].as_ref().filter(|root| match root.outputs[..] {
-                [output] => self.is_f32(output) && (self.shape(output).is_some() || !fuses_nodes),
+            let root = self.nodes[at].as_ref().filter(|root| match (&root.outputs[..], roots) {
+                ([_], Roots::Any) => true,
+                (&[output], Roots::F32) => self.is_f32(output),
+                (&[output], _) => self.is_f32(output) && self.shape(output).is_some(),
                 _ => false,
             });
             if let Some((fused, root)) = root.and_then(|root| Some((rule(self, root)?, root))) {
@@ -66,7 +67,7 @@ impl<'a> Editor<'a> {
         self.flat.nodes = self.nodes.into_iter().flatten().collect();
     }
 
-    /// Declines if the new node could not run on the device, or would give another rank.
+    /// Declines if the new node could not run on the device, or would give another type or rank.
     fn replace(&mut self, at: usize, output: ValueId, fused: Fused) -> Option<()> {
         let (Fused { name, operator: (domain, operator), .. }, settings) = (&fused, self.settings);
         let (operator, opset) = settings.catalog.find(domain, operator, None).ok()?;
@@ -81,7 +82,8 @@ impl<'a> Editor<'a> {
         let (number, device) = (self.nodes[at].as_ref()?.number, self.device);
         let node = FlatNode { spec, number, is_kept: false, inputs, outputs: vec![output], device };
         let inferred = node.spec.infer(&settings.resources, &self.flat.known_inputs(&node)).ok()?;
-        (inferred[0].rank() == self.flat.values[output].rank()).then_some(())?;
+        let (new, old) = (&inferred[0], &self.flat.values[output]);
+        (new.dtype == old.dtype && new.rank() == old.rank()).then_some(())?;
 
         node.inputs.iter().flatten().for_each(|&input| self.facts[input].uses += 1);
         let mut dropped = vec![self.nodes[at].replace(node)?];
@@ -110,8 +112,12 @@ impl<'a> Editor<'a> {
 
     /// The built-in node with one output that makes a value which is used `uses` times.
     pub(super) fn producer(&self, value: ValueId, uses: usize) -> Option<&FlatNode> {
-        let facts = Some(self.facts[value]).filter(|facts| facts.uses == uses)?;
-        let node = self.nodes[facts.producer?].as_ref()?;
+        self.source(value).filter(|_| self.facts[value].uses == uses)
+    }
+
+    /// The same, however often the value is used.
+    pub(super) fn source(&self, value: ValueId) -> Option<&FlatNode> {
+        let node = self.nodes[self.facts[value].producer?].as_ref()?;
         Some(node).filter(|node| is_plain(node) && node.device == self.device)
     }
 
@@ -126,8 +132,12 @@ impl<'a> Editor<'a> {
         last.is_some() && last != self.facts[value].last_blocking
     }
 
+    pub(super) fn dtype(&self, value: ValueId) -> Option<DType> {
+        self.flat.values[value].dtype
+    }
+
     pub(super) fn is_f32(&self, value: ValueId) -> bool {
-        self.flat.values[value].dtype == Some(DType::F32)
+        self.dtype(value) == Some(DType::F32)
     }
 
     pub(super) fn shape(&self, value: ValueId) -> Option<&[i64]> {

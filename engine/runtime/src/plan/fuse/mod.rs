@@ -1,7 +1,8 @@
 //! Passes that replace several built-in nodes by one.
 //!
 //! A pass is a rule. It looks back from one node, and either declines or names the node to put in its
-//! place. The nodes are visited in order, so a rule can build on what it has made. All are for `f32`.
+//! place. The nodes are visited in order, so a rule can build on what it has made. All but the first are
+//! for `f32`.
 
 mod attention;
 mod batch_norm;
@@ -9,6 +10,8 @@ mod editor;
 mod epilogue;
 mod gelu;
 mod layer_norm;
+mod postpone;
+mod quantised;
 mod winograd;
 
 use std::collections::BTreeMap;
@@ -16,6 +19,7 @@ use std::collections::BTreeMap;
 use opweave_scheduler::Name;
 
 use self::editor::Editor;
+pub(super) use self::postpone::dequantises_weights;
 use super::{Flat, FlatNode, ValueId};
 use crate::graph::Attr;
 use crate::operator::host::PredictorSettings;
@@ -26,21 +30,32 @@ const PRIVATE: &str = "opweave.private";
 
 type Rule = fn(&Editor<'_>, &FlatNode) -> Option<Fused>;
 
-const PASSES: [(&str, Rule); 6] = [
-    ("layer-norm", layer_norm::rule),
-    ("gelu", gelu::rule),
-    ("attention", attention::rule),
-    ("batch-norm", batch_norm::rule),
-    ("epilogue", epilogue::rule),
-    ("winograd", winograd::rule),
+/// The outputs of the nodes that a rule is asked about.
+#[derive(Clone, Copy)]
+enum Roots {
+    Any,
+    F32,
+    /// For a rule that could change the rank, so that this shows.
+    F32OfKnownRank,
+}
+
+const PASSES: [(&str, Rule, Roots); 7] = [
+    ("quantised", quantised::rule, Roots::Any),
+    ("layer-norm", layer_norm::rule, Roots::F32OfKnownRank),
+    ("gelu", gelu::rule, Roots::F32OfKnownRank),
+    ("attention", attention::rule, Roots::F32OfKnownRank),
+    ("batch-norm", batch_norm::rule, Roots::F32OfKnownRank),
+    ("epilogue", epilogue::rule, Roots::F32OfKnownRank),
+    ("winograd", winograd::rule, Roots::F32),
 ];
 
 pub(super) fn fuse(flat: &mut Flat, settings: &PredictorSettings, is_on: impl Fn(&str) -> bool) {
     let mut editor = Editor::new(flat, settings);
-    for (name, rule) in PASSES.into_iter().filter(|(name, _)| is_on(name)) {
-        editor.apply(rule, name != "winograd");
+    for (_, rule, roots) in PASSES.into_iter().filter(|(name, ..)| is_on(name)) {
+        editor.apply(rule, roots);
     }
     editor.finish();
+    postpone::postpone(flat);
 }
 
 /// A node to put in the place of another, whose output it takes over.
@@ -104,6 +119,6 @@ mod tests {
 
     #[test]
     fn the_setting_names_every_pass() {
-        assert_eq!(PASSES.map(|(name, _)| name), crate::base::config::PASSES[2..]);
+        assert_eq!(PASSES.map(|(name, ..)| name), crate::base::config::PASSES[2..]);
     }
 }
