@@ -15,6 +15,7 @@
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr, clippy::exit))]
 
 mod container;
+mod control;
 mod detection;
 mod elementwise;
 mod fused;
@@ -44,6 +45,7 @@ pub const NEWEST_OPSET: i64 = 29;
 pub fn register(plugin: &mut Plugin<'_>) -> Result<()> {
     let families = [
         container::operators(),
+        control::operators(),
         detection::operators(),
         elementwise::operators(),
         fused::operators(),

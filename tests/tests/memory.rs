@@ -227,3 +227,54 @@ fn many_small_outputs_are_written_in_memory_in_proportion() {
         }
     });
 }
+
+#[test]
+fn a_long_loop_takes_no_memory_but_for_its_outputs() {
+    alone(|engine| {
+        for operator in ["Identity", "probe.Identity"] {
+            let body = ["trip", "go", "sum"]
+                .iter()
+                .fold(Graph::new(), |it, name| it.input_of_any_shape(name, DType::I64));
+            let body = body
+                .node(Node::new("term", operator).inputs(["trip"]))
+                .node(Node::new("next", "Add").inputs(["sum", "term"]));
+            let body = body.output("go", "go").output("sum", "next").output("each", "next");
+            let graph = Graph::new()
+                .input_of_any_shape("trips", DType::I64)
+                .constant("zero", Tensor::scalar(0_i64))
+                .node(
+                    Node::new("loop", "Loop").inputs(["trips", "", "zero"]).subgraph("body", body),
+                );
+            let predictor = engine.predictor(graph.output("sums", "loop.1")).unwrap();
+            let run = |trips: i64| {
+                let outputs = predictor.run([("trips", Tensor::scalar(trips))]).unwrap();
+                assert_eq!(
+                    outputs["sums"].data().unwrap().last(),
+                    Some(&(trips * (trips - 1) / 2))
+                );
+            };
+            run(10);
+            let peak = peak_of(|| run(10_000));
+            assert!(peak < 2 * 8 * 10_000 + NOISE, "with {operator} it took {peak} bytes");
+        }
+    });
+}
+
+#[test]
+fn the_branches_of_an_if_share_one_packed_weight() {
+    alone(|engine| {
+        const WEIGHTS: usize = 2048 * 2048 * 4;
+        let branch = || {
+            let nodes = ["t = Transpose(w)", "b = MatMul(x,t)"].map(onnx::node);
+            onnx::attr::graph(onnx::graph([], [], nodes, "b"))
+        };
+        let node =
+            onnx::node("y = If(flag)").attr("then_branch", branch()).attr("else_branch", branch());
+        let inputs = [onnx::value("x", onnx::F32, "1,2048"), onnx::value("flag", 9, "1")];
+        let folder = tempfile::tempdir().unwrap();
+        let graph = onnx::graph(inputs, [onnx::weights("w", &[2048, 2048])], [node], "y");
+        let (path, before) = (onnx::model(graph).save(&folder), resident());
+        let _predictor = engine.predictor(Graph::load(path).unwrap()).unwrap();
+        assert!(resident() < before + WEIGHTS * 3 / 2);
+    });
+}

@@ -7,6 +7,7 @@ mod calls;
 mod clones;
 mod common;
 mod containment;
+mod control;
 mod graphs;
 mod inference;
 mod loading;

@@ -19,6 +19,7 @@ use opweave_plugin::{Call, Operator, Port};
 
 const STATED: &str = concat!(
     include_str!("container.txt"),
+    include_str!("control.txt"),
     include_str!("detection.txt"),
     include_str!("elementwise.txt"),
     include_str!("fused.txt"),
@@ -234,7 +235,8 @@ fn every_version_of_every_operator_has_a_case() {
         assert!(cases.iter().any(covers), "{} has no case in {opsets:?}", operator.name);
         let is_random = has_trait(&operator.to_string(), "random")
             || operator.name == "Dropout" && operator.first_opset >= 12;
-        assert!(operator.pure != is_random && operator.never_blocks, "{}", operator.name);
+        let only_computes = operator.pure != is_random && operator.never_blocks;
+        assert_eq!(only_computes, operator.subgraphs().is_empty(), "{}", operator.name);
     }
 }
 

@@ -70,6 +70,7 @@ fn perform(
         .try_for_each(|library| plugins::load(&engine, library, &arguments.options))?;
     let mut operators = engine.operators();
     operators.retain(|operator| operator.plugin.is_none() == arguments.built_in);
+    operators.retain(|operator| operator.subgraphs().is_empty());
     // SAFETY: whoever runs the command vouches for the plugins that they name.
     unsafe { engine.load_custom_op_path()? };
 

@@ -73,7 +73,8 @@ impl Engine {
     fn key(&self, node: &Node, inputs: &[Option<Tensor>]) -> Option<CallKey> {
         let Body::Operator { domain, name } = &node.body else { return None };
         // After a fork, no lock may be touched.
-        (node.inputs.is_empty() && !self.scheduler().is_inherited()).then_some(())?;
+        let is_plain = node.inputs.is_empty() && node.subgraphs.is_empty();
+        (is_plain && !self.scheduler().is_inherited()).then_some(())?;
         let (operator, opset) =
             self.0.resources.registry.catalog().get(domain, name, node.opset)?;
         let attrs = attrs::resolve(&operator.info.attrs, &node.attrs).ok()?;

@@ -118,17 +118,17 @@ impl Predictor {
 
     /// The name of each node that a run executes, and its device.
     pub fn placement(&self) -> impl Iterator<Item = (&str, Device)> {
-        let kernels = self.plan.steps.iter().filter_map(|step| step.kernel());
+        let kernels = self.plan.all_steps().into_iter().filter_map(|step| step.kernel());
         kernels.map(|kernel| (kernel.name.as_str(), kernel.device()))
     }
 
     /// Whether a run only computes: no operator may block or finish later, and nothing is on a GPU.
     #[doc(hidden)]
     pub fn never_waits(&self) -> bool {
-        self.plan.steps.iter().all(|step| {
+        self.plan.all_steps().iter().all(|step| {
             let computes =
                 |kernel: &Arc<Kernel>| kernel.gpu().is_none() && !kernel.operator.finishes_later;
-            !step.may_block() && step.kernel().is_some_and(computes)
+            !step.may_block() && (step.flow().is_some() || step.kernel().is_some_and(computes))
         })
     }
 

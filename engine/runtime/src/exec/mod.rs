@@ -7,6 +7,7 @@
 //! A failure leaves its step's slots empty, and a step that finds one empty is skipped. So exactly what
 //! depends on a failure is skipped, however the steps were grouped.
 
+mod control;
 mod ending;
 mod ordered;
 mod pending;
@@ -98,10 +99,8 @@ impl Run {
     /// The graph's outputs, once every segment has succeeded.
     fn outputs(&self) -> Result<Tensors> {
         let output = |(name, source): &(Arc<str>, _)| {
-            let tensor =
-                self.load(source).ok_or_else(|| Error::misuse("an output was not computed"))?;
             // A view of the caller's buffer would change when the caller refills that.
-            Ok((name.clone(), tensor.unlent(&self.predictor.resources.host)?))
+            Ok((name.clone(), self.output(source)?.unlent(&self.predictor.resources.host)?))
         };
         Ok(Tensors {
             entries: self.plan.outputs.iter().map(output).collect::<Result<_>>()?,
@@ -109,9 +108,14 @@ impl Run {
         })
     }
 
+    #[inline]
+    fn output(&self, source: &Source) -> Result<Tensor> {
+        self.load(source).ok_or_else(|| Error::misuse("an output was not computed"))
+    }
+
     #[cold]
     fn fail(&self, at: usize, error: Error) {
-        if error.kind() == ErrorKind::Cancelled {
+        if error.kind() == ErrorKind::Cancelled || error.is_late() {
             self.cut_short(at);
         }
         // A kernel is told of a deadline as of any other cancellation.
@@ -136,10 +140,8 @@ impl Run {
     }
 
     fn late_in(&self, step: Option<usize>) -> Error {
-        match step.and_then(|at| self.plan.steps.get(at)?.kernel()) {
-            Some(kernel) => {
-                Error::late().arising_in(|| kernel.operator.origin(kernel.name.as_str()))
-            }
+        match step.and_then(|at| self.plan.steps.get(at)?.origin()) {
+            Some(origin) => Error::late().arising_in(|| origin),
             None => Error::late(),
         }
     }

@@ -26,9 +26,12 @@ const TOOK_ONE: u8 = 1;
 const MISSED_ONE: u8 = 2;
 
 /// What one clone of a predictor owns.
+#[derive(Default)]
 pub(crate) struct OrderedStates {
-    /// For each step with ordered state: that state, and the variable of rule 1.
-    pub(super) steps: HashMap<usize, (Arc<States>, Var<()>)>,
+    /// For each step with ordered state: its kernel's, if it is a call, and the variable of rule 1.
+    pub(super) steps: HashMap<usize, (Option<Arc<States>>, Var<()>)>,
+    /// Those of subgraphs, by step and position. The step's variable orders all that is in them.
+    bodies: HashMap<(usize, usize), Arc<Self>>,
     waiting: Mutex<VecDeque<(Weak<Run>, Scope)>>,
     disagree: AtomicBool,
 }
@@ -36,13 +39,22 @@ pub(crate) struct OrderedStates {
 impl OrderedStates {
     /// Inside a body the variables belong to that body, which is then the only place to run it.
     pub(crate) fn new(plan: &Plan, scheduler: &Scheduler) -> Arc<Self> {
-        let state = |&at: &usize| {
-            let scope = scheduler.enclosing_scope().ok().flatten();
-            let states = plan.steps[at].kernel()?.new_states()?;
-            Some((at, (states, scope.as_ref().unwrap_or(scheduler).var(()))))
-        };
-        let steps = plan.ordered_steps.iter().filter_map(state).collect();
-        Arc::new(Self { steps, waiting: Mutex::default(), disagree: false.into() })
+        let mut all = Self::default();
+        for &at in &plan.ordered_steps {
+            let (step, scope) = (&plan.steps[at], scheduler.enclosing_scope().ok().flatten());
+            let states = step.kernel().and_then(|kernel| kernel.new_states());
+            all.steps.insert(at, (states, scope.as_ref().unwrap_or(scheduler).var(())));
+            for (position, body) in step.flow().iter().flat_map(|flow| &flow.bodies).enumerate() {
+                all.bodies.extend(
+                    body.plan.iter().map(|plan| ((at, position), Self::new(plan, scheduler))),
+                );
+            }
+        }
+        Arc::new(all)
+    }
+
+    pub(super) fn of_body(&self, step: usize, position: usize) -> Arc<Self> {
+        self.bodies.get(&(step, position)).cloned().unwrap_or_default()
     }
 
     /// Whether a step is one of several with ordered state.
@@ -129,13 +141,13 @@ impl Turn {
         let Some(run) = self.0.take() else { return Ok(()) };
         let take = |turns| (turns & MISSED_ONE == 0).then_some(turns | TOOK_ONE);
         run.turns.fetch_update(AcqRel, Acquire, take).map_err(|_| cancelled())?;
-        match run.plan.steps[step].kernel().filter(|_| run.states.disagree.load(Acquire)) {
+        match run.states.disagree.load(Acquire).then(|| run.plan.steps[step].origin()).flatten() {
             None => Ok(()),
-            Some(kernel) => Err(Error::misuse(
+            Some(origin) => Err(Error::misuse(
                 "an earlier run was stopped between two nodes with ordered state, so their states \
                  disagree; clone the predictor to start them anew",
             )
-            .arising_in(|| kernel.operator.origin(kernel.name.as_str()))),
+            .arising_in(|| origin)),
         }
     }
 }

@@ -97,7 +97,11 @@ impl Run {
         }
     }
 
-    fn batch<'s>(self: &Arc<Self>, scope: &'s Scope, takes_turns: bool) -> Result<Batch<'s>> {
+    pub(super) fn batch<'s>(
+        self: &Arc<Self>,
+        scope: &'s Scope,
+        takes_turns: bool,
+    ) -> Result<Batch<'s>> {
         let batch = scope.batch();
         let ends: Vec<_> = self.plan.segments.iter().map(|_| scope.var(())).collect();
         for (number, segment) in self.plan.segments.iter().enumerate() {

@@ -9,6 +9,7 @@ use super::{NOT_RUNNING, Run};
 use crate::base::Result;
 use crate::device::Gpu;
 use crate::operator::host::{Caller, Frame, Inputs, Kernel, Outputs, States, derive_seed};
+use crate::plan::control::Flow;
 use crate::plan::{Action, Source, Step, ValueId};
 use crate::tensor::Tensor;
 
@@ -65,6 +66,10 @@ impl Run {
                         None => called,
                     }
                 }
+                Action::Control(flow) => {
+                    entered = None;
+                    self.flow(at, flow, &mut forwarded, context)
+                }
                 Action::Upload(gpu) => self.copy(step, &mut forwarded, |tensor| gpu.upload(tensor)),
                 Action::Transfer(from, to) => {
                     self.copy(step, &mut forwarded, |tensor| from.copy_to(to, tensor, stream))
@@ -83,7 +88,7 @@ impl Run {
 
     #[inline]
     fn ordered_states(&self, at: usize, kernel: &Kernel) -> Option<&Arc<States>> {
-        kernel.has_ordered_state().then(|| self.states.steps.get(&at))?.map(|(states, _)| states)
+        kernel.has_ordered_state().then(|| self.states.steps.get(&at))??.0.as_ref()
     }
 
     /// Loads a step's inputs, or none if a failure has left one out.
@@ -114,6 +119,23 @@ impl Run {
         if let Some((slot, tensor)) = forwarded.take() {
             self.store(slot, tensor);
         }
+    }
+
+    #[inline(never)]
+    fn flow(
+        &self,
+        at: usize,
+        flow: &Flow,
+        forwarded: &mut Forwarded,
+        context: &Context<'_>,
+    ) -> Result<()> {
+        let (step, mut inputs) = (&self.plan.steps[at], Inputs::new());
+        if self.gather(step, &mut inputs, forwarded) {
+            let outputs = self.control(at, flow, inputs, context);
+            let outputs = outputs.map_err(|error| error.arising_in(|| flow.origin.clone()))?;
+            step.outputs.iter().zip(outputs).for_each(|(&slot, tensor)| self.store(slot, tensor));
+        }
+        Ok(())
     }
 
     #[inline(never)]

@@ -9,6 +9,7 @@ use crate::base::{Result, ensure};
 
 pub(crate) const MOST_NODES: usize = 1_000_000;
 pub(crate) const DEEPEST: usize = 256;
+const DEEPEST_SUBGRAPH: usize = 64;
 const MOST_BYTES: usize = 1 << 30;
 /// About what planning needs for a value, and for a use of one or an attribute's element.
 const VALUE_BYTES: usize = 128;
@@ -40,11 +41,12 @@ impl Extent {
         check_depth(depth)?;
         let mut extent = Self::without_nodes(graph);
         for node in &graph.nodes {
-            let mut inner = None;
-            if let Body::Graph(model) = &node.body {
-                let known = measured.get(&Arc::as_ptr(model)).copied();
-                inner =
-                    Some(known.map_or_else(|| Self::of_nested(model, depth + 1, measured), Ok)?);
+            let mut inner = None::<Self>;
+            let model = if let Body::Graph(model) = &node.body { Some(model) } else { None };
+            for graph in model.into_iter().chain(node.subgraphs.values()) {
+                let known = measured.get(&Arc::as_ptr(graph)).copied();
+                let own = known.map_or_else(|| Self::of_nested(graph, depth + 1, measured), Ok)?;
+                inner.get_or_insert_default().add(own)?;
             }
             extent.add(Self::of_node(node, inner))?;
         }
@@ -61,7 +63,7 @@ impl Extent {
         Self { names: graph.inputs.len(), ..Self::of_bytes(bytes) }
     }
 
-    /// That of a node, with the model or function that it uses.
+    /// That of a node, with the model, function or subgraphs that it uses.
     pub(crate) fn of_node(node: &Node, inner: Option<Self>) -> Self {
         let inputs = node
             .inputs
@@ -110,6 +112,17 @@ pub(crate) fn check_node_count(count: usize) -> Result<()> {
 }
 
 pub(crate) fn check_depth(depth: usize) -> Result<()> {
-    ensure!(depth <= DEEPEST, "models or functions nest deeper than the limit of {DEEPEST}");
+    ensure!(
+        depth <= DEEPEST,
+        "models, functions or subgraphs nest deeper than the limit of {DEEPEST}"
+    );
+    Ok(())
+}
+
+pub(crate) fn check_subgraph_depth(depth: usize) -> Result<()> {
+    ensure!(
+        depth <= DEEPEST_SUBGRAPH,
+        "subgraphs nest deeper than the limit of {DEEPEST_SUBGRAPH}"
+    );
     Ok(())
 }

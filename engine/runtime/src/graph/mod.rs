@@ -131,6 +131,7 @@ pub struct Node {
     pub(crate) outputs: Outputs,
     /// `None` is that of the model around it, or else the predictor's.
     pub(crate) device: Option<Device>,
+    pub(crate) subgraphs: BTreeMap<String, Arc<Graph>>,
 }
 
 #[derive(Clone, Debug)]
@@ -182,6 +183,35 @@ impl Node {
         self
     }
 
+    /// Gives `If`, `Loop`, `Scan` or `SequenceMap` one of its subgraphs, which may use any name of the
+    /// graphs around it. Its inputs and outputs count by position, and its inputs take whatever
+    /// type and shape the node gives them.
+    ///
+    /// ```
+    /// use opweave::{Config, DType, Engine, Graph, Node, Tensor};
+    ///
+    /// let body = Graph::new()
+    ///     .input_of_any_shape("trip", DType::I64)
+    ///     .input_of_any_shape("go on", DType::Bool)
+    ///     .input_of_any_shape("so far", DType::I64)
+    ///     .node(Node::new("product", "Mul").inputs(["so far", "base"]))
+    ///     .output("go on", "go on")
+    ///     .output("product", "product");
+    /// let graph = Graph::new()
+    ///     .input_of_any_shape("exponent", DType::I64)
+    ///     .constant("base", Tensor::scalar(3_i64))
+    ///     .constant("one", Tensor::scalar(1_i64))
+    ///     .node(Node::new("power", "Loop").inputs(["exponent", "", "one"]).subgraph("body", body))
+    ///     .output("power", "power");
+    /// let predictor = Engine::new(Config::default())?.predictor(graph)?;
+    /// assert_eq!(predictor.run([("exponent", Tensor::scalar(4_i64))])?["power"], Tensor::scalar(81_i64));
+    /// # Ok::<(), opweave::Error>(())
+    /// ```
+    pub fn subgraph(mut self, name: &str, graph: Graph) -> Self {
+        self.subgraphs.insert(name.into(), Arc::new(graph));
+        self
+    }
+
     /// Asks for a version of the operator's domain in place of the newest.
     pub fn opset(self, opset: i64) -> Self {
         Self { opset: Some(opset), ..self }
@@ -198,8 +228,8 @@ impl Node {
     }
 
     pub(crate) fn with_body(name: &str, body: Body) -> Self {
-        let (opset, attrs, file_names, inputs, device) = Default::default();
+        let (opset, attrs, file_names, inputs, device, subgraphs) = Default::default();
         let (name, outputs) = (name.into(), Outputs::Declared);
-        Self { name, body, opset, attrs, file_names, inputs, outputs, device }
+        Self { name, body, opset, attrs, file_names, inputs, outputs, device, subgraphs }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Graph, Outputs};
+use super::{Graph, Node, Outputs};
 use crate::base::{Error, Result, ensure};
 
 /// Where a value comes from. Each number is a position in one of the graph's lists.
@@ -60,11 +60,35 @@ impl<'g> Names<'g> {
     }
 
     pub(crate) fn find(&self, name: &'g str) -> Result<Target<'g>> {
-        let port = |(dot, _)| Some(Target::Port(*self.nodes.get(&name[..dot])?, &name[dot + 1..]));
-        let dots = name.rmatch_indices('.').filter(|(dot, _)| self.lengths.contains(dot));
-        let target = self.targets.get(name).copied().or_else(|| { dots }.find_map(port));
-        target.ok_or_else(|| {
+        self.get(name).ok_or_else(|| {
             Error::invalid(format_args!("no input, constant or node is named `{name}`"))
         })
+    }
+
+    fn get(&self, name: &'g str) -> Option<Target<'g>> {
+        let port = |(dot, _)| Some(Target::Port(*self.nodes.get(&name[..dot])?, &name[dot + 1..]));
+        let dots = name.rmatch_indices('.').filter(|(dot, _)| self.lengths.contains(dot));
+        self.targets.get(name).copied().or_else(|| { dots }.find_map(port))
+    }
+}
+
+impl Node {
+    /// The names that its subgraphs use and do not define, each once.
+    pub(crate) fn outer_names(&self) -> Result<Vec<&str>> {
+        let mut outer = Vec::new();
+        for graph in self.subgraphs.values() {
+            let names = Names::of(graph)?;
+            let mut used: Vec<_> = graph.outputs.iter().map(|(_, source)| &**source).collect();
+            for node in &graph.nodes {
+                used.extend(node.inputs.iter().map(|(_, source)| &**source));
+                used.extend(node.outer_names()?);
+            }
+            outer.extend(
+                used.into_iter().filter(|name| !name.is_empty() && names.get(name).is_none()),
+            );
+        }
+        outer.sort_unstable();
+        outer.dedup();
+        Ok(outer)
     }
 }

@@ -13,6 +13,4 @@ pub(crate) struct Unsupported {
     pub(crate) constants: Vec<String>,
     /// The positions of the nodes that lack an attribute.
     pub(crate) nodes: BTreeSet<usize>,
-    /// How many nodes in the graphs of `If`, `Loop` and the like use each domain, name and opset.
-    pub(crate) operators: BTreeMap<(String, String, Option<i64>), usize>,
 }

@@ -43,6 +43,17 @@ impl fmt::Display for OperatorInfo {
     }
 }
 
+impl OperatorInfo {
+    /// The names of the [subgraphs](crate::Node::subgraph) that a node of it needs.
+    pub fn subgraphs(&self) -> &'static [&'static str] {
+        match (&self.plugin, &*self.domain, &*self.name) {
+            (None, "", "If") => &["then_branch", "else_branch"],
+            (None, "", "Loop" | "Scan" | "SequenceMap") => &["body"],
+            _ => &[],
+        }
+    }
+}
+
 pub(crate) fn full_name(domain: &str, name: &str) -> String {
     if domain.is_empty() { name.into() } else { format!("{domain}.{name}") }
 }

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::control::Flow;
 use super::{Action, Plan, Step};
 use crate::base::{Error, ErrorKind, Result};
 use crate::operator::OperatorInfo;
@@ -53,29 +54,42 @@ impl Recipe {
 impl Plan {
     /// The same plan for the engine of `settings`. This one must never be dropped.
     pub(crate) fn after_fork(&self, settings: &PredictorSettings) -> Result<Self> {
-        let step = |step: &Step| match (step.kernel().filter(|it| it.gpu().is_none()), &step.recipe)
-        {
-            (None, _) => Err(Error::new(ErrorKind::Device, "CUDA cannot be used after a fork")),
-            (_, Some(recipe)) => {
-                let action = recipe.create(settings).map_err(|error| recipe.spec.blame(error))?;
-                Ok(Step { action, ..step.clone() })
-            }
-            (Some(kernel), None) if kernel.operator.info.plugin.is_none() => Ok(step.clone()),
-            _ => Err(Error::misuse("the predictor was not made to survive a fork")),
-        };
-        let plan = Self {
+        self.forked(settings).inspect(|plan| plan.reserve_callees(settings))
+    }
+
+    fn forked(&self, settings: &PredictorSettings) -> Result<Self> {
+        let step = |step: &Step| Ok(Step { action: step.forked(settings)?, ..step.clone() });
+        Ok(Self {
             steps: self.steps.iter().map(step).collect::<Result<_>>()?,
             inputs: self.inputs.clone(),
-            ties_named_sizes: self.ties_named_sizes,
             outputs: self.outputs.clone(),
             inferred: self.inferred.clone(),
             reads: self.reads.clone(),
             ordered_steps: self.ordered_steps.clone(),
             segments: self.segments.clone(),
-            streams: 0,
             _weights: vec![],
-        };
-        plan.reserve_callees(settings);
-        Ok(plan)
+            ..*self
+        })
+    }
+}
+
+impl Step {
+    fn forked(&self, settings: &PredictorSettings) -> Result<Action> {
+        if let Some(flow) = self.flow() {
+            let mut bodies = flow.bodies.clone();
+            for plan in bodies.iter_mut().flat_map(|body| &mut body.plan) {
+                *plan = Arc::new(plan.forked(settings)?);
+            }
+            let (kind, origin) = (flow.kind.clone(), flow.origin.clone());
+            return Ok(Action::Control(Arc::new(Flow { kind, origin, bodies })));
+        }
+        match (self.kernel().filter(|it| it.gpu().is_none()), &self.recipe) {
+            (None, _) => Err(Error::new(ErrorKind::Device, "CUDA cannot be used after a fork")),
+            (_, Some(recipe)) => recipe.create(settings).map_err(|error| recipe.spec.blame(error)),
+            (Some(kernel), None) if kernel.operator.info.plugin.is_none() => {
+                Ok(self.action.clone())
+            }
+            _ => Err(Error::misuse("the predictor was not made to survive a fork")),
+        }
     }
 }

@@ -1,12 +1,13 @@
 //! Learns what can be known before a run, computes what is constant, and drops what is unused.
 
+use std::mem;
 use std::sync::Arc;
 
 use opweave_abi as abi;
 
 use super::folding::Folder;
 use super::sizes::Sizes;
-use super::{Expectation, Flat, FlatNode};
+use super::{Expectation, Flat, FlatNode, ValueId};
 use crate::base::{Result, ensure};
 use crate::graph::Dim;
 use crate::operator::host::{
@@ -14,47 +15,89 @@ use crate::operator::host::{
 };
 use crate::tensor::DType;
 
+/// The state of one pass over a graph and its subgraphs.
+pub(super) struct Inference<'a> {
+    pub(super) flat: &'a mut Flat,
+    pub(super) settings: &'a Arc<PredictorSettings>,
+    folder: Option<Folder>,
+    sizes: Sizes,
+    follows_sizes: bool,
+    last_symbol: i64,
+}
+
 pub(super) fn infer_and_fold(
     flat: &mut Flat,
-    folding: &Arc<PredictorSettings>,
+    settings: &Arc<PredictorSettings>,
     [folds, follows_sizes]: [bool; 2],
 ) -> Result<()> {
     let sizes = flat.values.iter().filter_map(|known| known.shape.as_ref()).flatten();
     let mut last_symbol = sizes.copied().fold(-1, i64::min);
-    // A name for each unknown size, so that operators can tell where it recurs.
-    let mut name_sizes = |known: &mut Known| {
-        for size in known.shape.iter_mut().flatten().filter(|size| **size == -1) {
-            last_symbol -= 1;
-            *size = last_symbol;
-        }
-    };
-    flat.values.iter_mut().for_each(&mut name_sizes);
-    let mut sizes = Sizes::default();
-    let mut folder = folds.then(|| Folder::new(flat, folding));
-    let mut expectations = std::mem::take(&mut flat.expectations).into_iter().peekable();
+    flat.values.iter_mut().for_each(|known| name_sizes(known, &mut last_symbol));
+    let (folder, sizes) = (folds.then(|| Folder::new(flat, settings)), Sizes::default());
+    let (nodes, expectations) = (mem::take(&mut flat.nodes), mem::take(&mut flat.expectations));
+    let mut kept = Vec::new();
+    let mut inference = Inference { flat, settings, folder, sizes, follows_sizes, last_symbol };
+    let result = inference.nodes(nodes, expectations, &mut kept);
+    flat.nodes = kept;
+    result
+}
 
-    for (position, mut node) in std::mem::take(&mut flat.nodes).into_iter().enumerate() {
-        while let Some(expectation) = expectations.next_if(|next| next.before == position) {
-            check(&expectation, &flat.values[expectation.value])?;
+/// Gives each unknown size a name, so that operators can tell where it recurs.
+fn name_sizes(known: &mut Known, last_symbol: &mut i64) {
+    for size in known.shape.iter_mut().flatten().filter(|size| **size == -1) {
+        *last_symbol -= 1;
+        *size = *last_symbol;
+    }
+}
+
+impl Inference<'_> {
+    /// Visits nodes in their order, and adds those that must still run to `kept`.
+    pub(super) fn nodes(
+        &mut self,
+        nodes: Vec<FlatNode>,
+        expectations: Vec<Expectation>,
+        kept: &mut Vec<FlatNode>,
+    ) -> Result<()> {
+        let mut expectations = expectations.into_iter().peekable();
+        for (position, mut node) in nodes.into_iter().enumerate() {
+            while let Some(expectation) = expectations.next_if(|next| next.before == position) {
+                check(&expectation, &self.flat.values[expectation.value])?;
+            }
+            self.sizes.forget(&node.outputs);
+            match node.control.take() {
+                Some(control) => self.control(node, control, kept)?,
+                None => kept.extend(self.operator(node)?),
+            }
         }
-        sizes.settle_reshape(&mut node, flat);
-        let visited = visit(&node, &flat.known_inputs(&node), folding, folder.as_mut());
+        expectations.try_for_each(|it| check(&it, &self.flat.values[it.value]))
+    }
+
+    /// Returns the node unless constants replace it.
+    fn operator(&mut self, mut node: FlatNode) -> Result<Option<FlatNode>> {
+        self.sizes.settle_reshape(&mut node, self.flat);
+        let inputs = self.flat.known_inputs(&node);
+        let visited = visit(&node, &inputs, self.settings, self.folder.as_mut());
         let (mut outputs, mut is_folded) = visited.map_err(|error| node.spec.blame(error))?;
-        if follows_sizes
+        if self.follows_sizes
             && !is_folded
-            && let Some(constant) = sizes.follow(&node, flat, folding)
+            && let Some(constant) = self.sizes.follow(&node, self.flat, self.settings)
         {
             (outputs, is_folded) = (vec![Known::constant(constant)], true);
         }
-        for (mut known, &value) in outputs.into_iter().zip(&node.outputs) {
-            name_sizes(&mut known);
-            flat.values[value] = known;
-        }
-        if !is_folded {
-            flat.nodes.push(node);
+        self.record(&node.outputs, outputs);
+        Ok((!is_folded).then_some(node))
+    }
+
+    pub(super) fn record(&mut self, values: &[ValueId], known: Vec<Known>) {
+        for (mut known, &value) in known.into_iter().zip(values) {
+            name_sizes(&mut known, &mut self.last_symbol);
+            self.flat.values[value] = known;
         }
     }
-    expectations.try_for_each(|expectation| check(&expectation, &flat.values[expectation.value]))
+
+    pub(super) fn folds(&self) -> bool {
+        self.folder.is_some()
+    }
 }
 
 /// What is known of a node's outputs, and whether they are constants that replace it.
@@ -98,7 +141,13 @@ pub(super) fn evaluate(
 }
 
 fn is_removable(node: &FlatNode) -> bool {
-    node.spec.operator.is_removable() && node.outputs.len() == node.spec.num_outputs
+    match &node.control {
+        Some(control) => {
+            let mut nodes = control.subgraphs.iter().flat_map(|subgraph| &subgraph.flat.nodes);
+            nodes.all(|node| !node.is_kept && is_removable(node))
+        }
+        None => node.spec.operator.is_removable() && node.outputs.len() == node.spec.num_outputs,
+    }
 }
 
 fn check(Expectation { model, input, .. }: &Expectation, known: &Known) -> Result<()> {
@@ -119,10 +168,16 @@ fn check(Expectation { model, input, .. }: &Expectation, known: &Known) -> Resul
 /// leave only its inferred sizes in use, and then its run is all that checks them.
 pub(super) fn keep_unproven(flat: &mut Flat) {
     let mut is_needed = vec![false; flat.values.len()];
+    keep_unproven_of(flat, &mut is_needed);
+}
+
+fn keep_unproven_of(flat: &mut Flat, is_needed: &mut [bool]) {
     flat.outputs.iter().for_each(|&(_, value)| is_needed[value] = true);
     for node in flat.nodes.iter_mut().rev() {
-        let stays = node.is_needed(&mut is_needed);
-        node.is_kept = stays && node.spec.operator.has_unproven_inference();
+        if node.is_needed(is_needed) {
+            node.is_kept = node.spec.operator.has_unproven_inference();
+            node.subgraphs().for_each(|subgraph| keep_unproven_of(subgraph, is_needed));
+        }
     }
 }
 
@@ -140,6 +195,10 @@ impl FlatNode {
 /// of built-ins.
 pub(super) fn remove_unused(flat: &mut Flat) {
     let mut is_needed = vec![false; flat.values.len()];
+    remove_unused_of(flat, &mut is_needed);
+}
+
+fn remove_unused_of(flat: &mut Flat, is_needed: &mut [bool]) {
     flat.outputs.iter().for_each(|&(_, value)| is_needed[value] = true);
     flat.nodes.reverse();
     flat.nodes.retain_mut(|node| {
@@ -153,7 +212,9 @@ pub(super) fn remove_unused(flat: &mut Flat) {
             node.outputs.pop();
             node.spec.num_outputs -= 1;
         }
-        node.is_needed(&mut is_needed)
+        let stays = node.is_needed(is_needed);
+        node.subgraphs().filter(|_| stays).for_each(|it| remove_unused_of(it, is_needed));
+        stays
     });
     flat.nodes.reverse();
 }

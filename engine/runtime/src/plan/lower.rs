@@ -1,17 +1,20 @@
 //! Resolves names and operators, inlines models, and puts the nodes in an order that can run.
 
-use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
+use std::mem;
 
 use opweave_abi as abi;
 use smallvec::SmallVec;
 
+use super::bind::{arrange, bind};
+use super::control::{Control, Kind, Subgraph};
 use super::usage::Usage;
 use super::{Expectation, Flat, FlatNode, ValueId};
 use crate::base::{Device, Error, Result, ensure, list};
-use crate::graph::{Attr, Body, Dim, Graph, Input, Names, Node, Outputs, Target};
+use crate::graph::extent::check_subgraph_depth;
+use crate::graph::{Body, Dim, Graph, Input, Names, Node, Outputs, Target};
+use crate::operator::Catalog;
 use crate::operator::host::{Known, NodeSpec};
-use crate::operator::{Catalog, attrs};
 use crate::tensor::{Tensor, check_rank};
 
 pub(super) fn lower(graph: &Graph, catalog: &Catalog, feeds_optional: bool) -> Result<Flat> {
@@ -26,8 +29,8 @@ pub(super) fn lower_supported(
     catalog: &Catalog,
     feeds_optional: bool,
 ) -> Result<Flat> {
-    let mut lowering =
-        Lowering { catalog, flat: Flat::default(), mutated: HashMap::new(), device: None };
+    let (flat, mutated, device, nodes, depth) = Default::default();
+    let mut lowering = Lowering { catalog, flat, mutated, device, nodes, depth };
     let mut symbols = HashMap::new();
     let optional = graph.optional_inputs.iter().filter(|_| feeds_optional);
     for input in graph.inputs.iter().chain(optional) {
@@ -37,10 +40,19 @@ pub(super) fn lower_supported(
         );
     }
     let inputs = (0..lowering.flat.values.len()).map(Some).collect();
-    let outputs = lowering.graph(graph, "", inputs)?;
+    check_outputs(graph)?;
+    let outputs = lowering.graph(graph, "", inputs, &Captures::new())?;
     ensure!(!outputs.is_empty(), "the graph has no outputs");
     lowering.flat.outputs = outputs.into_iter().map(|(name, value)| (name.into(), value)).collect();
     Ok(lowering.flat)
+}
+
+fn check_outputs(graph: &Graph) -> Result<()> {
+    let mut seen = HashSet::new();
+    for (name, _) in &graph.outputs {
+        ensure!(seen.insert(name), "the output `{name}` is defined twice");
+    }
+    Ok(())
 }
 
 /// Without `symbols`, a size's name says nothing.
@@ -74,7 +86,13 @@ struct Lowering<'r> {
     mutated: HashMap<ValueId, ValueId>,
     /// That of the innermost node being lowered that names one.
     device: Option<Device>,
+    /// How many nodes have been lowered, and in how many subgraphs the current one is.
+    nodes: u64,
+    depth: usize,
 }
+
+/// The values that a subgraph uses of the graphs around it.
+type Captures<'g> = HashMap<&'g str, ValueId>;
 
 /// The outputs of a node that has been lowered.
 #[derive(Clone)]
@@ -88,7 +106,8 @@ enum Ports<'g> {
 }
 
 /// The values of one use of a graph.
-struct Values<'g> {
+struct Values<'c, 'g> {
+    captures: &'c Captures<'g>,
     names: Names<'g>,
     inputs: Vec<ValueId>,
     constants: Vec<ValueId>,
@@ -115,8 +134,12 @@ impl Lowering<'_> {
     }
 
     /// The value of a name whose node, if it has one, has been lowered.
-    fn value<'g>(&mut self, values: &Values<'g>, name: &'g str) -> Result<ValueId> {
-        let value = match values.names.find(name)? {
+    fn value<'g>(&mut self, values: &Values<'_, 'g>, name: &'g str) -> Result<ValueId> {
+        let target = match (values.names.find(name), values.captures.get(name)) {
+            (Err(_), Some(&captured)) => return Ok(captured),
+            (target, _) => target?,
+        };
+        let value = match target {
             Target::Input(at) => values.inputs[at],
             Target::Constant(at) => values.constants[at],
             Target::Unsupported => self.add_value(Known::default()),
@@ -164,6 +187,7 @@ impl Lowering<'_> {
         graph: &'g Graph,
         prefix: &str,
         given: Vec<Option<ValueId>>,
+        captures: &Captures<'g>,
     ) -> Result<Vec<(&'g str, ValueId)>> {
         let names = Names::of(graph)?;
         let constant = |(_, tensor): &(_, Tensor)| self.add_value(Known::constant(tensor.clone()));
@@ -176,9 +200,16 @@ impl Lowering<'_> {
         }
         let inputs = required.iter().flatten().copied().collect();
         let nodes = vec![None; graph.nodes.len()];
-        let mut values = Values { names, inputs, constants, nodes };
+        let mut values = Values { captures, names, inputs, constants, nodes };
 
         let mut is_open = vec![false; graph.nodes.len()];
+        let mut outer_names = HashMap::new();
+        for (at, node) in graph.nodes.iter().enumerate().filter(|(_, it)| !it.subgraphs.is_empty())
+        {
+            let in_node =
+                |error: Error| error.context(format_args!("node `{prefix}{}`", node.name));
+            outer_names.insert(at, node.outer_names().map_err(in_node)?);
+        }
         // Each entry is a node, and how many of its inputs have been looked at.
         let mut path: Vec<_> = (0..graph.nodes.len()).rev().map(|at| (at, 0)).collect();
         while let Some((at, seen)) = path.pop() {
@@ -189,7 +220,14 @@ impl Lowering<'_> {
             let node = &graph.nodes[at];
             let in_node =
                 |error: Error| error.context(format_args!("node `{prefix}{}`", node.name));
-            let Some((_, source)) = node.inputs.get(seen) else {
+            let outer_names = outer_names.get(&at).map_or(&[][..], Vec::as_slice);
+            let source = node.inputs.get(seen).map(|(_, source)| &**source);
+            let Some(source) =
+                source.or_else(|| outer_names.get(seen - node.inputs.len()).copied())
+            else {
+                let captures =
+                    outer_names.iter().map(|&name| Ok((name, self.value(&values, name)?)));
+                let captures = captures.collect::<Result<_>>().map_err(in_node)?;
                 let inputs = node.inputs.iter().map(|(_, source)| {
                     (!source.is_empty()).then(|| self.value(&values, source)).transpose()
                 });
@@ -198,15 +236,17 @@ impl Lowering<'_> {
                 self.device = node.device.or(outer);
                 values.nodes[at] = Some(match graph.unsupported.nodes.contains(&at) {
                     true => Ports::Unknown,
-                    false => self.node(node, format!("{prefix}{}", node.name), inputs)?,
+                    false => {
+                        self.node(node, format!("{prefix}{}", node.name), inputs, &captures)?
+                    }
                 });
                 self.device = outer;
                 continue;
             };
             path.push((at, seen + 1));
             if !source.is_empty()
-                && let Target::Position(from, _) | Target::Port(from, _) =
-                    values.names.find(source).map_err(in_node)?
+                && let Ok(Target::Position(from, _) | Target::Port(from, _)) =
+                    values.names.find(source)
                 && values.nodes[from].is_none()
             {
                 if is_open[from] {
@@ -216,9 +256,7 @@ impl Lowering<'_> {
                 path.push((from, 0));
             }
         }
-        let mut seen = HashSet::new();
         let output = |(name, source): &'g (String, String)| {
-            ensure!(seen.insert(name), "the output `{name}` is defined twice");
             let in_output = |error: Error| error.context(format_args!("output `{prefix}{name}`"));
             Ok((name.as_str(), self.value(&values, source).map_err(in_output)?))
         };
@@ -231,6 +269,7 @@ impl Lowering<'_> {
         node: &'g Node,
         name: String,
         values: Vec<Option<ValueId>>,
+        captures: &Captures<'g>,
     ) -> Result<Ports<'g>> {
         match &node.body {
             Body::Graph(model) if !model.unsupported.inputs.is_empty() => Ok(Ports::Unknown),
@@ -242,15 +281,69 @@ impl Lowering<'_> {
                 let name = name.into();
                 let mut spec = NodeSpec { name, operator, opset, attrs: vec![], num_outputs: 0 };
                 let inputs = bind(node, &mut spec, values).map_err(|error| spec.blame(error))?;
-                Ok(self.operator(spec, inputs))
+                let (number, device) = (self.nodes, self.device);
+                self.nodes += 1;
+                let (is_kept, outputs, control) = Default::default();
+                let mut flat = FlatNode { spec, number, is_kept, inputs, outputs, device, control };
+                if !node.subgraphs.is_empty() {
+                    self.control(node, &mut flat, captures)
+                        .map_err(|error| flat.spec.blame(error))?;
+                }
+                Ok(self.operator(flat))
             }
         }
     }
 
-    fn operator(&mut self, spec: NodeSpec, inputs: Vec<Option<ValueId>>) -> Ports<'static> {
-        let operator = &spec.operator;
-        let mut outputs: Vec<_> =
-            (0..spec.num_outputs).map(|_| self.add_value(Known::default())).collect();
+    fn control<'g>(
+        &mut self,
+        node: &'g Node,
+        flat: &mut FlatNode,
+        captures: &Captures<'g>,
+    ) -> Result<()> {
+        self.depth += 1;
+        check_subgraph_depth(self.depth)?;
+        let (prefix, names) = (format!("{}/", flat.spec.name), flat.spec.operator.info.subgraphs());
+        let subgraphs =
+            names.iter().map(|&name| self.subgraph(&node.subgraphs[name], &prefix, captures));
+        let subgraphs = subgraphs.collect::<Result<Vec<_>>>()?;
+        self.depth -= 1;
+        let kind = Kind::of(flat, &subgraphs, matches!(node.outputs, Outputs::Declared))?;
+        flat.control = Some(Box::new(Control { kind, subgraphs }));
+        Ok(())
+    }
+
+    fn subgraph<'g>(
+        &mut self,
+        graph: &'g Graph,
+        prefix: &str,
+        captures: &Captures<'g>,
+    ) -> Result<Subgraph> {
+        let first = self.flat.values.len();
+        let inputs: Vec<_> =
+            graph.inputs.iter().map(|_| self.add_value(Known::default())).collect();
+        let mut flat = Flat::default();
+        let mut swap = |lowering: &mut Self| {
+            mem::swap(&mut lowering.flat.nodes, &mut flat.nodes);
+            mem::swap(&mut lowering.flat.expectations, &mut flat.expectations);
+        };
+        swap(self);
+        let mutated = mem::take(&mut self.mutated);
+        let outputs =
+            self.graph(graph, prefix, inputs.iter().copied().map(Some).collect(), captures)?;
+        ensure!(
+            mem::replace(&mut self.mutated, mutated).keys().all(|&value| value >= first),
+            "a subgraph cannot mutate a value of a graph around it"
+        );
+        swap(self);
+        flat.outputs = outputs.into_iter().map(|(name, value)| (name.into(), value)).collect();
+        Ok(Subgraph::new(graph, flat, inputs))
+    }
+
+    /// Gives a node its outputs, and adds it.
+    fn operator(&mut self, mut node: FlatNode) -> Ports<'static> {
+        let FlatNode { spec: NodeSpec { operator, num_outputs, .. }, inputs, outputs, .. } =
+            &mut node;
+        outputs.extend((0..*num_outputs).map(|_| self.add_value(Known::default())));
         for (position, input) in inputs.iter().enumerate() {
             if let Some(input) = input.filter(|_| operator.input(position).has(abi::PORT_MUTATED)) {
                 let changed = self.add_value(Known::default());
@@ -258,8 +351,7 @@ impl Lowering<'_> {
                 outputs.push(changed);
             }
         }
-        let (number, device) = (self.flat.nodes.len() as u64, self.device);
-        self.flat.nodes.push(FlatNode { spec, number, is_kept: false, inputs, outputs, device });
+        self.flat.nodes.push(node);
         Ports::Operator(self.flat.nodes.len() - 1)
     }
 
@@ -273,9 +365,11 @@ impl Lowering<'_> {
         let declared = || model.inputs.iter().chain(&model.optional_inputs);
         let bind = || {
             let is_plain = node.attrs.is_empty()
+                && node.subgraphs.is_empty()
                 && node.opset.is_none()
                 && !matches!(node.outputs, Outputs::Count(_));
             ensure!(is_plain, "a model takes no attributes, opset or number of outputs");
+            check_outputs(model)?;
             let ports = declared().map(|input| input.name.as_str());
             let values = arrange(node, ports.clone(), values)?;
             let given = values.len();
@@ -296,65 +390,8 @@ impl Lowering<'_> {
             let (before, model, input) = (self.flat.nodes.len(), name.into(), input.clone());
             self.flat.expectations.push(Expectation { before, model, input, value });
         }
-        let outputs = self.graph(model, &format!("{name}/"), inputs)?;
+        let outputs = self.graph(model, &format!("{name}/"), inputs, &Captures::new())?;
         let positions = outputs.iter().map(|&(port, _)| port).zip(0..).collect();
         Ok(Ports::Model(outputs, positions))
     }
-}
-
-/// Checks a node against its operator, completes `spec`, and returns the inputs in their order.
-fn bind(
-    node: &Node,
-    spec: &mut NodeSpec,
-    values: Vec<Option<ValueId>>,
-) -> Result<Vec<Option<ValueId>>> {
-    let info = &spec.operator.info;
-    let inputs = arrange(node, info.inputs.iter().map(|port| port.name.as_str()), values)?;
-    spec.attrs = attrs::resolve(&info.attrs, &node.attrs)?;
-    for name in &node.file_names {
-        let is_file = info.attrs.iter().any(|attr| attr.is_file && attr.name == *name);
-        let text = &node.attrs[name];
-        ensure!(
-            !is_file,
-            "attribute `{name}` takes a file's content, not its name: write {name} = {{ file = {} }}",
-            if let Attr::List(texts) = text { &texts[0] } else { text }
-        );
-    }
-    spec.num_outputs = match &node.outputs {
-        Outputs::Declared => info.outputs.len(),
-        Outputs::Count(count) => *count,
-        Outputs::Named(names) => names.len(),
-    };
-    spec.operator.check_arity(&inputs, spec.num_outputs)?;
-    Ok(inputs)
-}
-
-/// Puts a node's inputs in the order of the ports, and drops omitted ones from the end.
-fn arrange<'p>(
-    node: &Node,
-    ports: impl Iterator<Item = &'p str> + Clone,
-    values: Vec<Option<ValueId>>,
-) -> Result<Vec<Option<ValueId>>> {
-    let positions = LazyCell::new(|| ports.clone().zip(0..).collect::<HashMap<_, usize>>());
-    let (mut arranged, mut next) = (Vec::new(), 0);
-    for ((port, source), value) in node.inputs.iter().zip(values) {
-        let position = match port {
-            None => next,
-            Some(port) => *positions.get(port.as_str()).ok_or_else(|| {
-                Error::invalid(format_args!(
-                    "it has no input `{port}`; it has {}",
-                    list(ports.clone())
-                ))
-            })?,
-        };
-        next = position + 1;
-        arranged.resize(arranged.len().max(next), None);
-        ensure!(
-            arranged[position].is_none(),
-            "`{source}` is given for an input that already has a value"
-        );
-        arranged[position] = value;
-    }
-    arranged.truncate(arranged.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
-    Ok(arranged)
 }

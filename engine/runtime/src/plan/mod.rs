@@ -2,6 +2,8 @@
 //! nodes, fusions, kernels and copies, and last the GPU's streams and the segments that the
 //! scheduler runs.
 
+mod bind;
+pub(crate) mod control;
 mod describe;
 mod folding;
 mod fork;
@@ -19,11 +21,13 @@ use std::sync::Arc;
 
 use opweave_scheduler::Name;
 
+use self::control::Flow;
 pub use self::describe::GraphInfo;
 pub(crate) use self::describe::describe;
 use self::fork::Recipe;
 use self::node::FlatNode;
-use crate::base::Result;
+use self::place::Weights;
+use crate::base::{Origin, Result};
 use crate::device::Gpu;
 use crate::graph::{Graph, Input, ValueInfo};
 use crate::operator::host::{Kernel, Known, PredictorSettings, States};
@@ -34,7 +38,7 @@ use crate::tensor::memory::Reservation;
 pub(crate) type ValueId = usize;
 
 /// A graph without names or models, whose nodes come after those that they read.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Flat {
     /// The graph's inputs come first.
     values: Vec<Known>,
@@ -44,6 +48,7 @@ struct Flat {
 }
 
 /// What a model that is used as a node declares of one of its inputs.
+#[derive(Clone)]
 struct Expectation {
     /// The position of the model's first node.
     before: usize,
@@ -53,12 +58,19 @@ struct Expectation {
 }
 
 impl Flat {
+    /// Visits it, and its subgraphs at any depth.
+    fn each_graph(&mut self, visit: &mut impl FnMut(&mut Self)) {
+        self.nodes.iter_mut().flat_map(FlatNode::subgraphs).for_each(|it| it.each_graph(visit));
+        visit(self);
+    }
+
     fn known_inputs(&self, node: &FlatNode) -> Vec<Option<&Known>> {
         node.inputs.iter().map(|input| input.map(|value| &self.values[value])).collect()
     }
 }
 
-/// What all clones of a predictor share.
+/// What all clones of a predictor share, or the same for a subgraph.
+#[derive(Default)]
 pub(crate) struct Plan {
     /// Input `n` goes into slot `n`.
     pub(crate) inputs: Vec<Input>,
@@ -76,7 +88,10 @@ pub(crate) struct Plan {
     pub(crate) segments: Vec<Segment>,
     /// How many compute streams a run uses.
     pub(crate) streams: usize,
-    /// Counts the weights against the memory limit.
+    /// Whether any step [waits](Step::waits), and whether any [may block](Step::may_block).
+    waits: bool,
+    may_block: bool,
+    /// Counts the weights, its subgraphs' too, against the memory limit.
     _weights: Vec<Reservation>,
 }
 
@@ -120,6 +135,7 @@ pub(crate) struct Step {
 pub(crate) enum Action {
     /// With its pooled states, if it has any.
     Call(Arc<Kernel>, Option<Arc<States>>),
+    Control(Arc<Flow>),
     Upload(Arc<Gpu>),
     Download(Arc<Gpu>),
     /// From the first GPU to the second.
@@ -150,8 +166,31 @@ impl Step {
         }
     }
 
+    pub(crate) fn flow(&self) -> Option<&Arc<Flow>> {
+        if let Action::Control(flow) = &self.action { Some(flow) } else { None }
+    }
+
+    /// Its node, unless it is a copy between devices.
+    pub(crate) fn origin(&self) -> Option<Origin> {
+        let of_kernel = self.kernel().map(|kernel| kernel.operator.origin(kernel.name.as_str()));
+        of_kernel.or_else(|| Some(self.flow()?.origin.clone()))
+    }
+
+    /// Whether it runs on the custom-op pool.
     pub(crate) fn may_block(&self) -> bool {
+        self.flow().map_or_else(|| self.waits(), |flow| flow.may_block())
+    }
+
+    /// Whether it may wait for something else than its own arithmetic.
+    fn waits(&self) -> bool {
         self.kernel().is_some_and(|kernel| !kernel.operator.info.never_blocks)
+            || self.flow().is_some_and(|flow| flow.waits())
+    }
+
+    /// Whether it has ordered state, or a step in its subgraphs has.
+    fn has_ordered_state(&self) -> bool {
+        self.kernel().is_some_and(|kernel| kernel.has_ordered_state())
+            || self.flow().is_some_and(|flow| flow.plans().any(|it| !it.ordered_steps.is_empty()))
     }
 
     fn only_computes(&self) -> bool {
@@ -166,7 +205,7 @@ impl Step {
     fn stands_alone(&self) -> bool {
         match &self.action {
             Action::Call(kernel, _) => kernel.operator.finishes_later || kernel.has_ordered_state(),
-            action => matches!(action, Action::Download(_)),
+            action => matches!(action, Action::Download(_)) || self.has_ordered_state(),
         }
     }
 }
@@ -197,22 +236,55 @@ impl Plan {
         infer::infer_and_fold(&mut flat, settings, ["fold", "sizes"].map(is_on))?;
         infer::remove_unused(&mut flat);
         let inferred = describe::outputs(&flat, &inputs, &declared);
-        fuse::fuse(&mut flat, settings, is_on);
-        let placed = place::place(flat, inputs, settings, options.survives_fork)?;
-        let mut plan = Self { inferred, ties_named_sizes: !names_are_hints, ..placed };
+        control::extract(&mut flat.nodes, &flat.values);
+        flat.each_graph(&mut |flat| fuse::fuse(flat, settings, is_on));
+        let mut weights = Weights::default();
+        let placed = place::place(flat, settings, &mut weights, options.survives_fork)?;
+        let (ties_named_sizes, _weights) = (!names_are_hints, weights.into_reservations());
+        let plan = Self { inputs, inferred, ties_named_sizes, _weights, ..placed };
+        place::report(&plan, settings.device);
         plan.reserve_callees(settings);
-        let needs = plan.needs();
-        plan.streams = streams::assign(&mut plan.steps, &needs);
-        plan.segments = segment::segments(&plan.steps, needs);
         if has_weights {
             resources.host.empty_cache(); // what folding and packing left behind
         }
         Ok(plan)
     }
 
+    /// Orders steps that use this many slots.
+    fn of_steps(steps: Vec<Step>, outputs: Vec<(Arc<str>, Source)>, slots: usize) -> Self {
+        let mut reads = vec![0; slots];
+        let sources = steps.iter().flat_map(|step| &step.inputs);
+        for source in sources.chain(outputs.iter().map(|(_, source)| source)) {
+            if let Source::Slot(value) = *source {
+                reads[value] += 1;
+            }
+        }
+        let ordered_steps = (0..steps.len()).filter(|&at| steps[at].has_ordered_state()).collect();
+        let (waits, may_block) = (steps.iter().any(Step::waits), steps.iter().any(Step::may_block));
+        let mut plan =
+            Self { outputs, reads, steps, ordered_steps, waits, may_block, ..Self::default() };
+        let needs = plan.needs();
+        plan.streams = streams::assign(&mut plan.steps, &needs);
+        plan.segments = segment::segments(&plan.steps, needs);
+        plan
+    }
+
+    /// Its steps, and those of its subgraphs at any depth.
+    pub(crate) fn all_steps(&self) -> Vec<&Step> {
+        let mut all: Vec<_> = self.steps.iter().collect();
+        let flows = self.steps.iter().filter_map(Step::flow);
+        flows.flat_map(|flow| flow.plans()).for_each(|plan| all.extend(plan.all_steps()));
+        all
+    }
+
+    /// Whether one thread can run all its segments in turn, and loses no overlap of waits by that.
+    fn can_run_in_line(&self) -> bool {
+        !self.steps.iter().any(Step::stands_alone) && (self.segments.len() < 2 || !self.waits)
+    }
+
     /// Lets each plugin's node keep a kernel for a nested call, however many nodes there are.
     fn reserve_callees(&self, settings: &PredictorSettings) {
-        let kernels = self.steps.iter().filter_map(Step::kernel);
+        let kernels = self.all_steps().into_iter().filter_map(Step::kernel);
         settings.callees.reserve(kernels.filter(|it| it.operator.info.plugin.is_some()).count());
     }
 

@@ -1,10 +1,12 @@
 //! A node of the flat graph, as the passes read it.
 
-use super::ValueId;
+use super::control::Control;
+use super::{Flat, ValueId};
 use crate::base::Device;
 use crate::graph::Attr;
 use crate::operator::host::NodeSpec;
 
+#[derive(Clone)]
 pub(super) struct FlatNode {
     pub(super) spec: NodeSpec,
     /// Its position before any pass, so that its seed does not depend on which of them run.
@@ -16,9 +18,15 @@ pub(super) struct FlatNode {
     pub(super) outputs: Vec<ValueId>,
     /// `None` is the predictor's.
     pub(super) device: Option<Device>,
+    pub(super) control: Option<Box<Control>>,
 }
 
 impl FlatNode {
+    pub(super) fn subgraphs(&mut self) -> impl Iterator<Item = &mut Flat> {
+        let subgraphs = self.control.iter_mut().flat_map(|control| &mut control.subgraphs);
+        subgraphs.map(|subgraph| &mut subgraph.flat)
+    }
+
     /// Its operator's name, if that is a built-in of ONNX's own domain.
     pub(super) fn built_in(&self) -> Option<&str> {
         let info = &self.spec.operator.info;

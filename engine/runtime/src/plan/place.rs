@@ -5,24 +5,39 @@ use std::sync::Arc;
 
 use opweave_abi as abi;
 
+use super::control::{Control, Flow};
 use super::{Action, Flat, FlatNode, Plan, Recipe, Source, Step, ValueId};
 use crate::base::{Device, ErrorKind, Result, list};
-use crate::graph::Input;
 use crate::operator::PortInfo;
 use crate::operator::Resources;
 use crate::operator::host::{Kernel, Known, PredictorSettings, SharedBlocks};
 use crate::tensor::memory::Reservation;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Identity, Tensor};
 
 /// A tensor of at most this many elements is taken for a shape or a scalar.
 const TINY: i64 = 64;
 /// An operator that can use every thread keeps one thread busy for each this many of its weights.
 const WEIGHTS_PER_THREAD: usize = 32 * 1024;
 
+/// What the nodes of a graph and of its subgraphs share of the constants.
+#[derive(Default)]
+pub(super) struct Weights {
+    /// Those that runs will read.
+    placed: HashMap<(Identity, Device), Tensor>,
+    packed: SharedBlocks,
+    reservations: Vec<Reservation>,
+}
+
+impl Weights {
+    pub(super) fn into_reservations(self) -> Vec<Reservation> {
+        self.reservations
+    }
+}
+
 pub(super) fn place(
     mut flat: Flat,
-    inputs: Vec<Input>,
     settings: &PredictorSettings,
+    weights: &mut Weights,
     survives_fork: bool,
 ) -> Result<Plan> {
     let resources = &settings.resources;
@@ -35,21 +50,15 @@ pub(super) fn place(
     unused.for_each(|(known, _)| known.constant = None);
 
     let devices = vec![Device::Cpu; flat.values.len()];
-    let (steps, copies, constants, weights, shared) = Default::default();
-    let mut placer = Placer {
-        settings,
-        resources,
-        flat,
-        devices,
-        steps,
-        copies,
-        constants,
-        weights,
-        shared,
-        survives_fork,
-    };
-    for node in nodes {
-        placer.node(&node).map_err(|error| node.spec.blame(error))?;
+    let (steps, copies) = Default::default();
+    let mut placer =
+        Placer { settings, resources, flat, devices, steps, copies, weights, survives_fork };
+    for mut node in nodes {
+        let placed = match node.control.take() {
+            Some(control) => placer.control(&node, *control),
+            None => placer.node(&node),
+        };
+        placed.map_err(|error| node.spec.blame(error))?;
         // A weight that every reader has packed and released is freed before the next is packed.
         for &value in node.inputs.iter().flatten() {
             uses_left[value] -= 1;
@@ -60,38 +69,14 @@ pub(super) fn place(
         .into_iter()
         .map(|(name, value)| Ok((name, placer.source(value, Some(Device::Cpu))?)));
     let outputs = outputs.collect::<Result<Vec<_>>>()?;
-
-    let Placer { steps, devices, weights, .. } = placer;
-    let mut reads = vec![0; devices.len()];
-    for source in
-        steps.iter().flat_map(|step| &step.inputs).chain(outputs.iter().map(|(_, source)| source))
-    {
-        if let Source::Slot(value) = *source {
-            reads[value] += 1;
-        }
-    }
-    report(&steps, settings.device);
-    let is_ordered =
-        |&at: &usize| steps[at].kernel().is_some_and(|kernel| kernel.has_ordered_state());
-    let ordered_steps = (0..steps.len()).filter(is_ordered).collect();
-    let (inferred, segments, streams) = Default::default();
-    Ok(Plan {
-        inputs,
-        ties_named_sizes: true,
-        outputs,
-        inferred,
-        reads,
-        steps,
-        ordered_steps,
-        segments,
-        streams,
-        _weights: weights,
-    })
+    Ok(Plan::of_steps(placer.steps, outputs, placer.devices.len()))
 }
 
-fn report(steps: &[Step], device: Device) {
+pub(super) fn report(plan: &Plan, device: Device) {
+    let mut steps = plan.all_steps();
+    steps.retain(|step| step.flow().is_none());
     let (on_gpu, on_cpu): (Vec<_>, Vec<_>) =
-        steps.iter().filter_map(Step::kernel).partition(|kernel| kernel.gpu().is_some());
+        steps.iter().filter_map(|step| step.kernel()).partition(|kernel| kernel.gpu().is_some());
     if device == Device::Cpu && on_gpu.is_empty() {
         return;
     }
@@ -109,18 +94,31 @@ struct Placer<'r> {
     steps: Vec<Step>,
     /// The slots of values' copies on other devices.
     copies: HashMap<(ValueId, Device), ValueId>,
-    /// The constants that runs will read.
-    constants: HashMap<(ValueId, Device), Tensor>,
-    weights: Vec<Reservation>,
-    shared: SharedBlocks,
+    weights: &'r mut Weights,
     survives_fork: bool,
 }
 
 impl Placer<'_> {
+    /// Values go into and out of a subgraph in host memory.
+    fn control(&mut self, node: &FlatNode, Control { kind, subgraphs }: Control) -> Result<()> {
+        let mut plan = |flat| place(flat, self.settings, self.weights, self.survives_fork);
+        let bodies = subgraphs.into_iter().map(|it| it.plan(&mut plan)).collect::<Result<_>>()?;
+        let source = |input: &Option<ValueId>| {
+            input.map_or(Ok(Source::Omitted), |value| self.source(value, Some(Device::Cpu)))
+        };
+        let (spec, inputs) = (&node.spec, node.inputs.iter().map(source).collect::<Result<_>>()?);
+        let flow = Flow { kind, origin: spec.operator.origin(spec.name.as_str()), bodies };
+        let action = Action::Control(Arc::new(flow));
+        let step = Step::new(spec.name.clone(), action, inputs, node.outputs.clone());
+        self.steps.push(Step { number: node.number, ..step });
+        Ok(())
+    }
+
     fn node(&mut self, node: &FlatNode) -> Result<()> {
         let (spec, operator) = (&node.spec, &node.spec.operator);
         let known = self.flat.known_inputs(node);
-        let create = |gpu| Kernel::create(spec, self.settings, &known, gpu, Some(&self.shared));
+        let create =
+            |gpu| Kernel::create(spec, self.settings, &known, gpu, Some(&self.weights.packed));
         let gpu = self.resources.gpus.get(node.device.unwrap_or(self.settings.device))?;
         let (mut kernel, released) =
             match create(gpu.as_ref().filter(|_| !self.is_shape_arithmetic(node))) {
@@ -179,7 +177,7 @@ impl Placer<'_> {
     fn source(&mut self, value: ValueId, device: Option<Device>) -> Result<Source> {
         let device = device.unwrap_or(self.devices[value]);
         if let Some(constant) = self.flat.values[value].constant.clone() {
-            return self.constant(value, &constant, device).map(Source::Constant);
+            return self.constant(&constant, device).map(Source::Constant);
         }
         if let Some(&copy) = self.copies.get(&(value, device)) {
             return Ok(Source::Slot(copy));
@@ -202,8 +200,9 @@ impl Placer<'_> {
     }
 
     /// A constant on a device, where it is put once for all nodes and all clones.
-    fn constant(&mut self, value: ValueId, constant: &Tensor, device: Device) -> Result<Tensor> {
-        if let Some(known) = self.constants.get(&(value, device)) {
+    fn constant(&mut self, constant: &Tensor, device: Device) -> Result<Tensor> {
+        let key = (constant.identity(), device);
+        if let Some(known) = self.weights.placed.get(&key) {
             return Ok(known.clone());
         }
         let placed = match self.resources.gpus.get(device)? {
@@ -211,9 +210,9 @@ impl Placer<'_> {
             None => constant.clone(),
         };
         if !placed.is_pooled() && !placed.dtype().is_container() {
-            self.weights.push(self.resources.host.reserve(placed.raw()?.len())?);
+            self.weights.reservations.push(self.resources.host.reserve(placed.raw()?.len())?);
         }
-        self.constants.insert((value, device), placed.clone());
+        self.weights.placed.insert(key, placed.clone());
         Ok(placed)
     }
 

@@ -27,6 +27,11 @@ const LONGEST: usize = 64;
 pub(super) struct Sizes(HashMap<ValueId, Tensor>);
 
 impl Sizes {
+    /// Forgets what an earlier visit of a loop's body has found of these values.
+    pub(super) fn forget(&mut self, values: &[ValueId]) {
+        values.iter().for_each(|value| _ = self.0.remove(value));
+    }
+
     /// Works out a node's output if it is made of sizes, and returns it if that is a constant.
     pub(super) fn follow(
         &mut self,

@@ -18,7 +18,7 @@ enum Part {
 pub(super) fn assign(steps: &mut [Step], needs: &[Vec<usize>]) -> usize {
     let part = |step: &Step| match &step.action {
         Action::Call(kernel, _) if kernel.gpu().is_some() => Part::Kernel,
-        Action::Call(..) | Action::Upload(_) => Part::None,
+        Action::Call(..) | Action::Control(_) | Action::Upload(_) => Part::None,
         Action::Download(_) | Action::Transfer(..) => Part::Copy,
     };
     let parts: Vec<_> = steps.iter().map(part).collect();

@@ -15,7 +15,7 @@ const MOST_MISSING: usize = 1000;
 pub(super) struct Usage<'g> {
     /// How many nodes use each domain, name and opset.
     pub(super) operators: BTreeMap<(&'g str, &'g str, Option<i64>), usize>,
-    /// The graph and the models in it, each once, with the prefix of its first use.
+    /// The graph and the models and subgraphs in it, each once, with the prefix of its first use.
     pub(super) graphs: Vec<(String, &'g Graph)>,
 }
 
@@ -26,17 +26,18 @@ impl<'g> Usage<'g> {
         let (mut operators, mut graphs, mut seen) = (BTreeMap::new(), vec![], HashSet::new());
         let mut waiting = vec![(String::new(), graph)];
         while let Some((prefix, graph)) = waiting.pop() {
-            let mut count = |key, nodes| *operators.entry(key).or_default() += nodes;
             for node in graph.nodes.iter().rev() {
+                let subgraphs = node.subgraphs.values();
+                waiting
+                    .extend(subgraphs.map(|graph| (format!("{prefix}{}/", node.name), &**graph)));
                 match &node.body {
                     Body::Graph(model) => waiting.push((format!("{prefix}{}/", node.name), model)),
-                    Body::Operator { domain, name } => count((&**domain, &**name, node.opset), 1),
+                    Body::Operator { domain, name } => {
+                        *operators.entry((&**domain, &**name, node.opset)).or_default() += 1;
+                    }
                 }
             }
             if seen.insert(&raw const *graph) {
-                for ((domain, name, opset), &nodes) in &graph.unsupported.operators {
-                    count((domain, name, *opset), nodes);
-                }
                 graphs.push((prefix, graph));
             }
         }

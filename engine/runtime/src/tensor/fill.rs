@@ -89,7 +89,7 @@ impl Tensor {
     }
 
     /// A tensor in new host memory, whose arbitrary bytes `fill` makes valid.
-    fn filled(
+    pub(super) fn filled(
         dtype: DType,
         shape: &[usize],
         string_bytes: usize,

@@ -1,5 +1,6 @@
 //! Tensors: immutable, cheap to clone, and in row-major order.
 
+mod axis;
 mod container;
 mod dlpack;
 mod fill;
@@ -20,6 +21,7 @@ use opweave_plugin::__private::dtype_to_abi;
 pub use opweave_plugin::{DType, Element, bf16, f16};
 use smallvec::SmallVec;
 
+pub(crate) use self::axis::Stack;
 pub use self::dlpack::DLManagedTensorVersioned;
 pub use self::named::Tensors;
 #[cfg(feature = "onnx")]

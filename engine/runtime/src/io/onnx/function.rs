@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::rc::Rc;
 
-use prost::bytes::Bytes;
-
 use super::node::{ParsedNode, Place, outputs};
 use super::{Opsets, Reader, domain, opsets, proto};
 use crate::base::{Result, ensure};
@@ -28,7 +26,6 @@ struct Entry<'m> {
     opsets: Opsets<'m>,
     is_begun: bool,
     finished: Option<Rc<Function>>,
-    is_counted: bool,
 }
 
 pub(super) struct Function {
@@ -64,13 +61,7 @@ impl<'m> Library<'m> {
                 key[1]
             );
             let opsets = opsets(&source.opset_import);
-            functions.push(Entry {
-                source,
-                opsets,
-                is_begun: false,
-                finished: None,
-                is_counted: false,
-            });
+            functions.push(Entry { source, opsets, is_begun: false, finished: None });
         }
         Ok(Self { opsets: opsets(imports), numbers, functions, depth: 0, calls: 0 })
     }
@@ -89,12 +80,6 @@ impl<'m> Library<'m> {
         let own = within.and_then(|number| self.functions[number].opsets.get(domain));
         own.or_else(|| self.opsets.get(domain)).copied()
     }
-
-    /// A function's nodes the first time, and then none.
-    pub(super) fn body_to_count(&mut self, number: usize) -> &'m [Bytes] {
-        let entry = &mut self.functions[number];
-        if mem::replace(&mut entry.is_counted, true) { &[] } else { &entry.source.node }
-    }
 }
 
 impl Reader<'_> {
@@ -111,7 +96,7 @@ impl Reader<'_> {
         );
         self.library.depth += 1;
         check_depth(self.library.depth)?;
-        let mut function = self.signature(source, number)?;
+        let mut function = self.signature(source)?;
         for (index, node) in source.node.iter().enumerate() {
             let parsed = self.parse_node(node.clone(), index, Some(number))?;
             function.extent.add(parsed.extent)?;
@@ -122,9 +107,10 @@ impl Reader<'_> {
     }
 
     /// A function without its body.
-    fn signature(&mut self, source: &proto::Function, number: usize) -> Result<Box<Function>> {
+    fn signature(&mut self, source: &proto::Function) -> Result<Box<Function>> {
         let place = Place { function: Some(&source.name), node: None };
-        let defaults = self.attributes(source.attribute_proto.clone(), Some(number), place)?;
+        let defaults = self.attributes(source.attribute_proto.clone(), place)?;
+        ensure!(defaults.subgraphs.is_empty(), "{place}: a graph cannot be an attribute's default");
         let mut ports = HashMap::new();
         for (at, name) in source.input.iter().enumerate() {
             let is_new = ports.insert(name.clone(), Port::Input(at)).is_none();
@@ -157,7 +143,9 @@ impl Reader<'_> {
         let call = Call { function, node, number: self.library.calls, has_unsupported };
         call.check()?;
         for parsed in &function.body {
-            self.add(call.bind(parsed))?;
+            let mut bound = parsed.clone();
+            call.bind(&mut bound);
+            self.add(bound)?;
         }
         // An output that is also an input, or an earlier output, has that one's name in the body.
         for (at, (name, &port)) in outputs(node).iter().zip(&function.outputs).enumerate() {
@@ -191,9 +179,8 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// A node of the body, with the graph's names and the call's attributes.
-    fn bind(&self, parsed: &ParsedNode) -> ParsedNode {
-        let mut bound = parsed.clone();
+    /// Gives a node of the body the graph's names and the call's attributes.
+    fn bind(&self, bound: &mut ParsedNode) {
         let node = &mut bound.node;
         node.name = format!("{}/{}", self.node.name, node.name);
         node.inputs.iter_mut().for_each(|(_, source)| *source = self.value(source));
@@ -204,20 +191,20 @@ impl Call<'_> {
             node.attrs.extend(value.map(|value| (name, value.clone())));
             bound.has_unsupported |= self.has_unsupported;
         }
-        bound
+        for (_, subgraph) in &mut bound.subgraphs {
+            let graph = &mut subgraph.graph;
+            let names = graph.inputs.iter_mut().map(|input| &mut input.name);
+            let names = names.chain(graph.constants.iter_mut().map(|(name, _)| name));
+            let names = names.chain(graph.outputs.iter_mut().map(|(_, source)| source));
+            names.chain(&mut graph.unsupported.constants).for_each(|name| *name = self.value(name));
+            subgraph.nodes.iter_mut().for_each(|node| self.bind(node));
+        }
     }
 
     /// A node that gives a port's value another name.
     fn copy(&self, port: Port, name: &str) -> ParsedNode {
         let node = Node::new(&self.node.name, "Identity").inputs([self.port(port)]);
-        let node = Node { outputs: Outputs::Named(vec![name.into()]), ..node };
-        ParsedNode {
-            node,
-            references: vec![],
-            has_unsupported: false,
-            callee: None,
-            extent: Extent::default(),
-        }
+        ParsedNode::new(Node { outputs: Outputs::Named(vec![name.into()]), ..node })
     }
 
     /// The graph's name for a value of the body.

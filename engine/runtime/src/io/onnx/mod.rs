@@ -7,6 +7,7 @@ mod node;
 mod outline;
 mod proto;
 mod store;
+mod subgraph;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -36,7 +37,8 @@ pub(super) fn read(location: &Location) -> Result<Graph> {
     let source = graph.ok_or_else(|| Error::invalid("not an ONNX model: it has no graph"))?;
     check_node_count(source.node.len())?;
     let library = Library::new(&opset_import, &functions)?;
-    let mut reader = Reader { store, library, graph: Graph::new(), extent: Extent::default() };
+    let (graph, extent, nesting) = Default::default();
+    let mut reader = Reader { store, library, graph, extent, nesting };
 
     reader.initializers(source.initializer, source.sparse_initializer)?;
     reader.inputs(source.input, ir_version >= OPTIONAL_INPUTS_SINCE)?;
@@ -53,9 +55,12 @@ pub(super) fn read(location: &Location) -> Result<Graph> {
 struct Reader<'m> {
     store: Store<'m>,
     library: Library<'m>,
+    /// The graph or subgraph that is being read.
     graph: Graph,
     /// That of the nodes and calls so far, with the names and attributes that they were given.
     extent: Extent,
+    /// How many subgraphs are being read.
+    nesting: usize,
 }
 
 impl Reader<'_> {

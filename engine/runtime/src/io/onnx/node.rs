@@ -8,6 +8,7 @@ use prost::bytes::Bytes;
 
 use super::function::Function;
 use super::proto::{self, AttributeType};
+use super::subgraph::ParsedGraph;
 use super::{Reader, blame, decode, domain, tensor, unsupported};
 use crate::base::{Error, Result, ensure};
 use crate::graph::extent::Extent;
@@ -22,8 +23,16 @@ pub(super) struct ParsedNode {
     pub(super) references: Vec<(String, String)>,
     /// Whether an attribute was left out as not supported.
     pub(super) has_unsupported: bool,
+    pub(super) subgraphs: Vec<(String, Box<ParsedGraph>)>,
     pub(super) callee: Option<Rc<Function>>,
     pub(super) extent: Extent,
+}
+
+impl ParsedNode {
+    pub(super) fn new(node: Node) -> Self {
+        let (references, has_unsupported, subgraphs, callee, extent) = Default::default();
+        Self { node, references, has_unsupported, subgraphs, callee, extent }
+    }
 }
 
 /// The attributes of a node, or the defaults of a function.
@@ -31,6 +40,8 @@ pub(super) struct ParsedNode {
 pub(super) struct Attributes {
     pub(super) values: BTreeMap<String, Attr>,
     references: Vec<(String, String)>,
+    /// Still encoded.
+    pub(super) subgraphs: Vec<(String, Bytes)>,
     pub(super) has_unsupported: bool,
 }
 
@@ -45,18 +56,31 @@ impl Reader<'_> {
         let mut extent = Extent::of_bytes(if within.is_some() { encoded.len() } else { 0 });
         let source: proto::Node = decode(encoded)?;
         let callee = self.library.find(&source).map(|number| self.function(number)).transpose()?;
-        let mut parsed = self.unlinked(source, index, within)?;
-        extent.add(Extent::of_node(&parsed.node, callee.as_ref().map(|callee| callee.extent)))?;
+        let (mut parsed, subgraphs) = self.unlinked(source, index, within)?;
+        let mut inner = callee.as_ref().map(|callee| callee.extent);
+        for (name, encoded) in subgraphs {
+            if callee.is_some() {
+                let place = format_args!("node `{}`: attribute `{name}`", parsed.node.name);
+                self.supported::<()>(Err(unsupported("graphs as a function's attributes")), place)?;
+                parsed.has_unsupported = true;
+                continue;
+            }
+            let subgraph = self.parse_subgraph(encoded, within)?;
+            inner.get_or_insert_default().add(subgraph.extent)?;
+            parsed.subgraphs.push((name, subgraph));
+        }
+        extent.add(Extent::of_node(&parsed.node, inner))?;
         (parsed.callee, parsed.extent) = (callee, extent);
         Ok(parsed)
     }
 
+    /// The node, and its subgraphs, which are still encoded.
     fn unlinked(
         &mut self,
         node: proto::Node,
         index: usize,
         within: Option<usize>,
-    ) -> Result<ParsedNode> {
+    ) -> Result<(ParsedNode, Vec<(String, Bytes)>)> {
         // Without a name of its own it gets its first output's, which a model viewer can find.
         let name = [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty());
         let name = name.cloned().unwrap_or_else(|| format!("{}_{index}", node.op_type));
@@ -68,37 +92,22 @@ impl Reader<'_> {
         let opset = self.library.opset(domain, within);
         ensure!(!node.op_type.is_empty(), "{place}: the operator is missing");
         ensure!(opset.is_some() || !domain.is_empty(), "{place}: the model imports no ONNX opset");
-        let Attributes { values: attrs, references, has_unsupported } =
-            self.attributes(node.attribute, within, place)?;
+        let Attributes { values: attrs, references, subgraphs, has_unsupported } =
+            self.attributes(node.attribute, place)?;
         if let Some((name, _)) = references.first() {
             ensure!(within.is_some(), "{place}: attribute `{name}` refers to a function's");
         }
 
         let body = Body::Operator { domain: domain.into(), name: node.op_type };
         let inputs = node.input.into_iter().map(|source| (None, source)).collect();
-        let node = Node {
-            device: None,
-            name,
-            body,
-            opset,
-            attrs,
-            file_names: vec![],
-            inputs,
-            outputs: Outputs::Named(node.output),
-        };
-        Ok(ParsedNode {
-            node,
-            references,
-            has_unsupported,
-            callee: None,
-            extent: Extent::default(),
-        })
+        let outputs = Outputs::Named(node.output);
+        let node = Node { opset, attrs, inputs, outputs, ..Node::with_body(&name, body) };
+        Ok((ParsedNode { references, has_unsupported, ..ParsedNode::new(node) }, subgraphs))
     }
 
     pub(super) fn attributes(
         &mut self,
         encoded: Vec<Bytes>,
-        within: Option<usize>,
         place: Place<'_>,
     ) -> Result<Attributes> {
         let mut all = Attributes::default();
@@ -110,7 +119,10 @@ impl Reader<'_> {
                 continue;
             }
             ensure!(!all.values.contains_key(name), "{place}: attribute `{name}` is set twice");
-            self.count_operators(&attr, within)?;
+            if let Some(graph) = attr.g {
+                all.subgraphs.push((attr.name, graph));
+                continue;
+            }
             let value = self.attribute(&attr);
             match self.supported(value, format_args!("{place}: attribute `{name}`"))? {
                 Some(value) => _ = all.values.insert(attr.name, value),
@@ -134,7 +146,8 @@ impl Reader<'_> {
             Type::Ints => attr.ints.clone().into(),
             Type::Strings => Attr::List(attr.strings.iter().map(|text| text[..].into()).collect()),
             Type::Tensors => attr.tensors.iter().map(tensor).collect::<Result<Vec<_>>>()?.into(),
-            Type::Graph | Type::Graphs => return Err(unsupported("graph attributes")),
+            Type::Graph => return Err(Error::invalid("its graph is missing")),
+            Type::Graphs => return Err(unsupported("lists of graphs")),
             Type::SparseTensor | Type::SparseTensors => return Err(unsupported("sparse tensors")),
             // Only `Optional` has one, and none has no type here.
             Type::TypeProto => "a type".into(),
@@ -142,30 +155,10 @@ impl Reader<'_> {
         })
     }
 
-    /// Counts what the graphs in an attribute use, at any depth, and the functions that they call.
-    fn count_operators(&mut self, attr: &proto::Attribute, within: Option<usize>) -> Result<()> {
-        let mut waiting = nodes_in(attr, within)?;
-        while let Some((node, within)) = waiting.pop() {
-            let node: proto::Node = decode(node)?;
-            let domain = domain(&node.domain);
-            if let Some(number) = self.library.find(&node) {
-                let body = self.library.body_to_count(number).iter();
-                waiting.extend(body.map(|node| (node.clone(), Some(number))));
-            } else if !is_constant(domain, &node.op_type) {
-                let operator = (domain.into(), node.op_type, self.library.opset(domain, within));
-                *self.graph.unsupported.operators.entry(operator).or_default() += 1;
-            }
-            for attr in node.attribute {
-                waiting.extend(nodes_in(&decode(attr)?, within)?);
-            }
-        }
-        Ok(())
-    }
-
     /// Adds a node whose names are the graph's: as it is, as a constant, or as a function's body.
     pub(super) fn add(
         &mut self,
-        ParsedNode { node, has_unsupported, callee, .. }: ParsedNode,
+        ParsedNode { mut node, has_unsupported, subgraphs, callee, .. }: ParsedNode,
     ) -> Result<()> {
         self.extent.add(Extent::of_node(&node, None))?;
         match (callee, &node.body) {
@@ -176,6 +169,10 @@ impl Reader<'_> {
                     .map_err(blame("node", &node.name));
             }
             _ => {}
+        }
+        for (name, parsed) in subgraphs {
+            let earlier = node.subgraphs.insert(name, self.finish_subgraph(parsed)?.into());
+            ensure!(earlier.is_none(), "node `{}`: a subgraph is set twice", node.name);
         }
         self.graph.unsupported.nodes.extend(has_unsupported.then_some(self.graph.nodes.len()));
         self.graph.nodes.push(node);
@@ -220,16 +217,6 @@ impl Display for Place<'_> {
 /// The names of an ONNX node's outputs.
 pub(super) fn outputs(node: &Node) -> &[String] {
     if let Outputs::Named(names) = &node.outputs { names } else { &[] }
-}
-
-/// The nodes of the graphs in an attribute, each with the function that it is in.
-fn nodes_in(attr: &proto::Attribute, within: Option<usize>) -> Result<Vec<(Bytes, Option<usize>)>> {
-    let mut nodes = Vec::new();
-    for graph in attr.g.iter().chain(&attr.graphs) {
-        let graph: proto::Graph = decode(graph.clone())?;
-        nodes.extend(graph.node.into_iter().map(|node| (node, within)));
-    }
-    Ok(nodes)
 }
 
 fn is_constant(domain: &str, operator: &str) -> bool {

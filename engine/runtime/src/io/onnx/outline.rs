@@ -14,6 +14,8 @@ use crate::base::{Error, Result, ensure};
 
 /// A smaller field is not worth a read of its own.
 const LARGE: u64 = 1024;
+/// Messages below this depth are copied whole. It is more than the deepest subgraph needs.
+const DEEPEST: usize = 256;
 /// The numbers of a tensor's fields.
 const FLOAT_DATA: u64 = 4;
 const RAW_DATA: u64 = 9;
@@ -33,7 +35,7 @@ impl Kind {
     /// What the field of this number holds, if that is on the way.
     fn of_field(self, number: u64) -> Option<Self> {
         match (self, number) {
-            (Self::Model, 7) => Some(Self::Graph),
+            (Self::Model, 7) | (Self::Attribute, 6) => Some(Self::Graph),
             (Self::Model, 25) => Some(Self::Function),
             (Self::Graph, 1) | (Self::Function, 7) => Some(Self::Node),
             (Self::Node, 5) => Some(Self::Attribute),
@@ -51,7 +53,7 @@ pub(super) fn read(file: &File) -> Result<Bytes> {
         "this is a Git LFS pointer, not the model; run `git lfs pull`"
     );
     let mut skimmer = Skimmer { file, position: 0, outline: Vec::new() };
-    skimmer.message(Kind::Model, length)?;
+    skimmer.message(Kind::Model, length, 0)?;
     Ok(skimmer.outline.into())
 }
 
@@ -63,7 +65,7 @@ struct Skimmer<'f> {
 
 impl Skimmer<'_> {
     /// Outlines the fields from here to `end`.
-    fn message(&mut self, kind: Kind, end: u64) -> Result<()> {
+    fn message(&mut self, kind: Kind, end: u64, depth: usize) -> Result<()> {
         let (start, written, mut has_elements) = (self.position, self.outline.len(), false);
         while self.position < end {
             let before_key = self.outline.len();
@@ -91,9 +93,11 @@ impl Skimmer<'_> {
                 self.outline
                     .extend(proto::Tensor { skipped, ..Default::default() }.encode_to_vec());
                 self.seek(offset + length)?;
-            } else if let Some(inner) = kind.of_field(number).filter(|_| is_large) {
+            } else if let Some(inner) =
+                kind.of_field(number).filter(|_| is_large && depth < DEEPEST)
+            {
                 let before_fields = self.outline.len();
-                self.message(inner, self.position + length)?;
+                self.message(inner, self.position + length, depth + 1)?;
                 let (length, mut encoded) = (self.outline.len() - before_fields, Vec::new());
                 prost::encode_length_delimiter(length, &mut encoded).map_err(damaged)?;
                 self.outline.splice(before_length..before_fields, encoded);

@@ -118,9 +118,6 @@ pub(super) struct Attribute {
     /// Each is a [`Tensor`].
     #[prost(bytes = "bytes", repeated, tag = "10")]
     pub(super) tensors: Vec<Bytes>,
-    /// Each is a [`Graph`].
-    #[prost(bytes = "bytes", repeated, tag = "11")]
-    pub(super) graphs: Vec<Bytes>,
     /// An [`AttributeType`].
     #[prost(int32, tag = "20")]
     pub(super) r#type: i32,

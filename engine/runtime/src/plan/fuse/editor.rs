@@ -80,7 +80,8 @@ impl<'a> Editor<'a> {
             fused.inputs.into_iter().map(|operand| self.value_of(operand)).collect();
         inputs.truncate(inputs.iter().rposition(Option::is_some)? + 1);
         let (number, device) = (self.nodes[at].as_ref()?.number, self.device);
-        let node = FlatNode { spec, number, is_kept: false, inputs, outputs: vec![output], device };
+        let (outputs, is_kept, control) = (vec![output], false, None);
+        let node = FlatNode { spec, number, is_kept, inputs, outputs, device, control };
         let inferred = node.spec.infer(&settings.resources, &self.flat.known_inputs(&node)).ok()?;
         let (new, old) = (&inferred[0], &self.flat.values[output]);
         (new.dtype == old.dtype && new.rank() == old.rank()).then_some(())?;
@@ -195,7 +196,7 @@ impl<'a> Editor<'a> {
 
 /// Whether it is a built-in, and so removable, with one output.
 fn is_plain(node: &FlatNode) -> bool {
-    node.spec.operator.info.plugin.is_none() && node.outputs.len() == 1
+    node.spec.operator.info.plugin.is_none() && node.outputs.len() == 1 && node.control.is_none()
 }
 
 /// The two inputs of a node of this operator, in both orders.
