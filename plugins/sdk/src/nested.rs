@@ -7,7 +7,7 @@ use opweave_abi as abi;
 use crate::attr::Lowered;
 use crate::boundary::text;
 use crate::tensor::{check_count, fresh, layout, rank, write_strings};
-use crate::{AttrValue, Call, Element, Error, Part, Result, TensorRef};
+use crate::{AttrValue, Call, DType, Element, Error, Part, Result, TensorRef};
 
 /// A shared, read-only reference to a tensor, to pass to another operator or set as an output.
 pub struct Value<'c> {
@@ -29,6 +29,26 @@ impl Call<'_> {
         let value = self.allocate_value(&layout(T::DTYPE, shape, 0))?;
         // SAFETY: a new block of this size, which nobody has seen yet.
         unsafe { fresh(value.describe()?.data, elements.len()) }.copy_from_slice(elements);
+        Ok(value)
+    }
+
+    /// A new tensor of any type but strings, all of whose bytes `fill` writes.
+    ///
+    /// # Safety
+    /// If the type is `bool`, it must leave every byte 0 or 1.
+    pub unsafe fn new_bytes(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Value<'_>> {
+        if dtype == DType::String {
+            return Err(Error::unsupported("a tensor of strings is not supported here"));
+        }
+        let value = self.allocate_value(&layout(dtype, shape, 0))?;
+        let size = shape.iter().product::<usize>() * dtype.size();
+        // SAFETY: a new block of this size, which nobody has seen yet.
+        fill(unsafe { fresh(value.describe()?.data, size) });
         Ok(value)
     }
 

@@ -111,7 +111,7 @@ impl Tensor {
     }
 
     /// What a container holds. Any other tensor holds nothing.
-    pub(super) fn all_parts(&self) -> Vec<Self> {
+    pub(crate) fn all_parts(&self) -> Vec<Self> {
         self.items()
             .or_else(|_| self.entries().map(|entries| <[_; 2]>::from(entries).into()))
             .unwrap_or_default()

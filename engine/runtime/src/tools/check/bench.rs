@@ -15,8 +15,8 @@ use crate::graph::{Body, Graph, Node};
 use crate::operator::Resources;
 use crate::operator::host::NodeSpec;
 use crate::operator::{Operator, attrs};
-use crate::tensor::Tensor;
 use crate::tensor::memory::{Limit, Pool};
+use crate::tensor::{DType, Tensor};
 
 /// How a call gets its inputs.
 #[derive(Clone, Copy, PartialEq)]
@@ -138,9 +138,19 @@ impl Bench {
 
     /// Copies of the inputs in the bench's memory.
     pub(super) fn copies(&self, case: &Case) -> Result<Vec<Option<Tensor>>> {
-        let copy =
-            |input: &Tensor| input.copy_in(|bytes| self.engine.0.resources.host.storage(bytes));
+        let copy = |input| self.copy(input);
         case.call.inputs.iter().map(|input| input.as_ref().map(copy).transpose()).collect()
+    }
+
+    fn copy(&self, input: &Tensor) -> Result<Tensor> {
+        let parts =
+            input.all_parts().iter().map(|part| self.copy(part)).collect::<Result<Vec<_>>>()?;
+        match (input.dtype(), &parts[..]) {
+            (DType::Sequence, _) => Tensor::sequence(parts),
+            (DType::Map, [keys, values]) => Tensor::map(keys.clone(), values.clone()),
+            (DType::None, _) => Ok(Tensor::none()),
+            _ => input.copy_in(|bytes| self.engine.0.resources.host.storage(bytes)),
+        }
     }
 
     pub(super) fn plan(
@@ -213,10 +223,8 @@ impl Bench {
         }
         for (at, (after, before)) in inputs.iter().zip(&case.call.inputs).enumerate() {
             let (Some(after), Some(before)) = (after, before) else { continue };
-            let (port, size) = (operator.input(at), before.raw()?.len());
-            // SAFETY: the copy has this many bytes. Its own offsets, if it has any, may be damaged.
-            let after = unsafe { std::slice::from_raw_parts(after.address(), size) };
-            if after != before.raw()? && !port.has(abi::PORT_MUTATED) {
+            let port = operator.input(at);
+            if is_changed(after, before) && !port.has(abi::PORT_MUTATED) {
                 let name = &port.name;
                 return Err(Mishap::Fault(format!(
                     "it writes to input `{name}`, which is read-only"
@@ -238,6 +246,14 @@ impl Bench {
             false => format!("it hangs: it has not returned after {:?}", self.patience),
         })
     }
+}
+
+fn is_changed(copy: &Tensor, original: &Tensor) -> bool {
+    let Ok(bytes) = original.raw() else {
+        return copy.all_parts().iter().zip(original.all_parts()).any(|(a, b)| is_changed(a, &b));
+    };
+    // SAFETY: the copy has this many bytes. Its own offsets, if it has any, may be damaged.
+    bytes != unsafe { std::slice::from_raw_parts(copy.address(), bytes.len()) }
 }
 
 /// The given inputs, under the names that they have in the bench's graph.

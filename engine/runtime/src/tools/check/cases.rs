@@ -108,13 +108,22 @@ impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let inputs = self.input_names.iter().zip(&self.call.inputs);
         let inputs: Vec<_> = inputs
-            .filter_map(|(name, input)| Some(format!("{name}: {}", input.as_ref()?)))
+            .filter_map(|(name, input)| Some(format!("{name}: {}", describe(input.as_ref()?))))
             .collect();
         match self.example {
             Some(number) => write!(f, "example {number}"),
             None if inputs.is_empty() => f.write_str("no inputs"),
             None => f.write_str(&inputs.join(", ")),
         }
+    }
+}
+
+/// Such as `f32 [3]`, or `sequence [3] of f32 [3]`.
+fn describe(value: &Tensor) -> String {
+    match (value.part(0), value.entries()) {
+        (_, Ok((keys, values))) => format!("{value} from {} to {}", keys.dtype(), values.dtype()),
+        (Ok(first), _) => format!("{value} of {}", describe(&first)),
+        _ => value.to_string(),
     }
 }
 
@@ -132,7 +141,7 @@ pub(super) fn made_up(operator: &Operator) -> Vec<Case> {
             let rank = choose(&port.ranks, rank);
             let shape: Vec<_> = (0..rank).map(|axis| size(rank, axis)).collect();
             let is_given = takes_optional || !port.optional;
-            is_given.then(|| random(choose(&port.types, dtype), &shape, seed).ok())?
+            is_given.then(|| value(choose(&port.types, dtype), dtype, &shape, seed).ok())?
         };
         let repeated = ports.last().filter(|port| port.variadic && !port.optional);
         let mut inputs: Vec<_> = (0..).zip(ports.iter().chain(repeated)).map(input).collect();
@@ -147,7 +156,11 @@ pub(super) fn made_up(operator: &Operator) -> Vec<Case> {
 
     let is_allowed =
         |dtype: &DType| ports.first().is_none_or(|port| choose(&port.types, *dtype) == *dtype);
-    let mut types = [DType::F32, DType::I64].iter().chain(DType::ALL).copied().filter(is_allowed);
+    let listed = ports.first().map_or(&[][..], |port| &port.types);
+    let holds_any = listed.contains(&DType::Sequence) || listed.contains(&DType::Map);
+    let ordinary = [DType::F32, DType::I64].iter().chain(DType::ALL);
+    let others = listed.iter().filter(|dtype| !DType::ALL.contains(dtype));
+    let mut types = ordinary.filter(|dtype| holds_any || is_allowed(dtype)).chain(others).copied();
     let commonest = types.next().unwrap_or(DType::F32);
     for size in SIZES {
         [2, 1, 3, 4, 0].into_iter().for_each(|rank| add(commonest, rank, size, false));
@@ -171,6 +184,28 @@ fn made_up_attr(attr: &AttrInfo) -> Attr {
     if attr.list { Attr::List(vec![element; 2]) } else { element }
 }
 
+/// A value of the type `dtype`. A container holds tensors of the type `held`, if that is ordinary.
+fn value(dtype: DType, held: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
+    let held = if DType::ALL.contains(&held) { held } else { DType::F32 };
+    match dtype {
+        DType::Sequence => {
+            let item = |at| random(held, shape, derive_seed(seed, at));
+            Tensor::sequence((0..3).map(item).collect::<Result<_>>()?)
+        }
+        DType::Map => {
+            let keys = match held {
+                DType::F32 | DType::I64 | DType::F64 if shape.len() != 1 => {
+                    Tensor::from_strings(&[3], &["a", "weave", ""])?
+                }
+                _ => vec![1_i64, 0, 7].into(),
+            };
+            Tensor::map(keys, random(held, &[3], seed)?)
+        }
+        DType::None => Ok(Tensor::none()),
+        _ => random(dtype, shape, seed),
+    }
+}
+
 /// Floats between -2 and 2, integers that are valid as sizes and as indices, or words.
 fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
     const WORDS: [&str; 5] = ["weave", "", "two words", "naïve", "7"];
@@ -186,7 +221,11 @@ fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
             DType::BF16 => bf16::from_f64(float).to_bits().into(),
             DType::F32 => (float as f32).to_bits().into(),
             DType::F64 => float.to_bits(),
-            DType::Bool => bits % 2,
+            DType::Bool | DType::I2 => bits % 2,
+            DType::F8E8M0 => 125 + bits % 4,
+            DType::F8E4M3FN | DType::F8E4M3FNUZ | DType::F8E5M2 | DType::F8E5M2FNUZ => {
+                (0x30 + bits % 16) | (bits & 0x80)
+            }
             _ => 1 + bits % 2,
         };
         bits.to_le_bytes().into_iter().take(dtype.size())
@@ -194,10 +233,17 @@ fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
     Tensor::from_bytes(dtype, shape, &bits.flat_map(element).collect::<Vec<_>>())
 }
 
-/// A tensor of the same type in another shape, from the first of `elements`.
+/// A tensor of the same type in another shape, from the first of `elements`. A container can only
+/// be emptied.
 fn rebuild(like: &Tensor, shape: &[usize], mut elements: Vec<&[u8]>) -> Result<Tensor> {
     elements.truncate(shape.iter().product());
     match like.dtype() {
+        DType::Sequence if shape == [0] => Tensor::sequence(vec![]),
+        DType::Map if shape == [0] => {
+            let (keys, values) = like.entries()?;
+            Tensor::map(rebuild(&keys, shape, vec![])?, rebuild(&values, shape, vec![])?)
+        }
+        dtype if dtype.is_container() => Ok(like.clone()),
         DType::String => Tensor::from_strings(shape, &elements),
         dtype => Tensor::from_bytes(dtype, shape, &elements.concat()),
     }

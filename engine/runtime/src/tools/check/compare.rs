@@ -8,6 +8,12 @@ pub(super) fn difference(found: &Tensor, expected: &Tensor) -> Option<String> {
     if (found.dtype(), found.shape()) != (expected.dtype(), expected.shape()) {
         return Some(format!("is {found}, not {expected}"));
     }
+    if expected.dtype().is_container() {
+        let mut pairs = found.all_parts().into_iter().zip(expected.all_parts()).enumerate();
+        return pairs.find_map(|(at, (found, expected))| {
+            Some(format!("has a part {at} that {}", difference(&found, &expected)?))
+        });
+    }
     let at = match floats(found).zip(floats(expected)) {
         Some((found, wanted)) => {
             let tolerance = if expected.dtype().size() == 2 { 2e-2 } else { 1e-4 };
