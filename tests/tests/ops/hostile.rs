@@ -55,6 +55,9 @@ impl Random {
     }
 
     fn damage(&mut self, case: &mut Case) {
+        if case.inputs.is_empty() && case.attrs.is_empty() {
+            return;
+        }
         let at = self.below(case.inputs.len() + case.attrs.len());
         if let Some(input) = case.inputs.get_mut(at) {
             *input = input.as_ref().and_then(|old| self.tensor(old).or(Some(old.clone())));
