@@ -1,16 +1,11 @@
 //! What a product or a convolution does to finished sums while they are in the cache.
 
 use fearless_simd::Level;
-use fearless_simd::prelude::*;
-use opweave_plugin::{Attr, Call, Error, Node, Operator, Result, ensure};
+use opweave_plugin::{Attr, Call, Node, Operator, Result, ensure};
 
-use super::port;
-use crate::elementwise::activation::{HardSwish, LeakyRelu, Relu, Sigmoid};
-use crate::elementwise::gelu::{Gelu, TanhGelu};
-use crate::elementwise::map::{self, Loop, Unary};
-use crate::elementwise::unary::{Tanh, in_f64};
+use super::{function, port};
+use crate::elementwise::map::Loop;
 use crate::support::number::Number;
-use crate::support::simd::{self, Floats};
 use crate::support::wide;
 
 /// The position of the residual among the inputs.
@@ -32,30 +27,9 @@ pub(crate) fn declare(operator: Operator) -> Operator {
 }
 
 pub(crate) fn activation(node: &Node<'_>) -> Result<Option<Activation>> {
-    fn boxed(function: impl Unary) -> Activation {
-        Box::new(map::vectorised(function))
-    }
-
-    let Some(name) = node.attr::<Option<String>>("activation")? else { return Ok(None) };
-    let parameters = node.attr::<Option<Vec<f64>>>("parameters")?.unwrap_or_default();
-    Ok(Some(match (&*name, &parameters[..]) {
-        ("Clip", &[min, max]) => {
-            Box::new(map::simple(move |x: f32| x.clipped(min as f32, max as f32)))
-        }
-        ("Gelu", []) => boxed(Gelu),
-        ("HardSwish", []) => boxed(HardSwish {}),
-        ("LeakyRelu", &[alpha]) => boxed(LeakyRelu { alpha: alpha as f32 }),
-        ("Relu", []) => boxed(Relu {}),
-        ("Sigmoid", []) => boxed(Sigmoid {}),
-        ("Swish", []) => boxed(Swish),
-        ("Tanh", []) => boxed(Tanh {}),
-        ("TanhGelu", []) => boxed(TanhGelu),
-        _ => {
-            return Err(Error::invalid(format_args!(
-                "{name} with {parameters:?} is no activation"
-            )));
-        }
-    }))
+    let parameters = node.attr::<Option<Vec<f32>>>("parameters")?.unwrap_or_default();
+    let name = node.attr::<Option<String>>("activation")?;
+    name.map(|name| function::named(&name, &parameters)).transpose()
 }
 
 /// Refuses a residual that does not have the output's shape.
@@ -97,20 +71,5 @@ impl<T: Number> Ending<'_, T> {
         if let Some((level, activation)) = self.activation {
             activation(level, None, sums);
         }
-    }
-}
-
-/// x times its logistic function.
-#[derive(Clone, Copy)]
-struct Swish;
-
-impl Unary for Swish {
-    fn scalar<T: Number>(self, x: T) -> T {
-        in_f64(x, |x| x / (1.0 + (-x).exp()))
-    }
-
-    #[inline(always)]
-    fn vector<S: Simd>(self, x: Floats<S>) -> Floats<S> {
-        x * simd::sigmoid::<S>(x)
     }
 }

@@ -1,16 +1,18 @@
 //! Operators of a private domain, which the engine's passes put in place of several of ONNX's.
-//! They are for `f32`, and may change in any version.
+//! They are for `f32`, and may change in any version. `FusedConv` is ONNX Runtime's name for one.
 
 mod attend;
 mod attention;
 mod attention_cuda;
+mod conv;
 mod dense;
 pub(crate) mod epilogue;
+pub(crate) mod function;
 
 use opweave_plugin::{DType, Operator, Port};
 
 pub(crate) fn operators() -> Vec<Operator> {
-    vec![attention::operator(), crate::spatial::conv::fused(), dense::operator()]
+    vec![attention::operator(), conv::operator(), crate::spatial::conv::fused(), dense::operator()]
 }
 
 /// Starts the declaration of one.

@@ -1,7 +1,7 @@
-//! `Gemm`.
+//! `Gemm` and `FusedGemm`.
 
 use opweave_plugin::{
-    Attr, Block, Call, Dim, Kernel, Node, Operator, Port, Result, Shared, ensure,
+    Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Port, Result, Shared, ensure,
 };
 
 use super::cuda::Weights;
@@ -10,26 +10,58 @@ use super::gemm;
 use super::matmul::pack_constant;
 use super::operand::Right;
 use super::product::{Factor, Product, product_shape, with_factor};
+use crate::fused::function;
 use crate::movement::rearranged;
 use crate::support::cpu::Cpu;
 use crate::support::number::{NUMBERS, Number};
 use crate::support::shape::{self, Dims, PerAxis, Sizes};
+use crate::support::staged::SINGLES;
 use crate::support::walk::{Axis, Walk};
-use crate::support::{gpu, infer_shared_type, known_shape, onnx, run_dims, shared_type, wide};
+use crate::support::{
+    gpu, infer_shared_type, known_shape, microsoft, onnx, run_dims, shared_type, wide,
+};
 
 const ANY_RANK_SINCE: i64 = 29;
 
-pub(super) fn operators() -> [Operator; 2] {
+pub(super) fn operators() -> [Operator; 3] {
     [
         operator(|port| port.rank(2)).opsets(7..ANY_RANK_SINCE),
         operator(|port| port).opsets(ANY_RANK_SINCE..),
+        fused(),
     ]
 }
 
 /// `ranked` limits the rank of `A` and `Y`.
 fn operator(ranked: fn(Port) -> Port) -> Operator {
-    let port = |name, doc| Port::new(name).doc(doc).types(NUMBERS);
-    onnx("Gemm", "Computes `alpha` · A · B + `beta` · C for matrices. Integers wrap.")
+    let doc = "Computes `alpha` · A · B + `beta` · C for matrices. Integers wrap.";
+    declare(onnx("Gemm", doc), NUMBERS, ranked).cpu(Gemm::on_cpu).cuda(on_cuda)
+}
+
+fn fused() -> Operator {
+    const PARAMETERS: [&str; 3] = ["activation_alpha", "activation_beta", "activation_gamma"];
+    let operator = microsoft("FusedGemm", "Computes `Gemm`, and activates.");
+    let parameter = |name| Attr::new::<Option<f32>>(name).doc("That attribute of the activation.");
+    (PARAMETERS.map(parameter).into_iter())
+        .fold(declare(operator, SINGLES, |port| port.rank(2)), Operator::attr)
+        .attr(Attr::new::<Option<String>>("activation").doc("An operator, such as `Relu`."))
+        .cpu(|node| {
+            let [alpha, beta, gamma] = PARAMETERS.map(|name| node.attr::<Option<f32>>(name));
+            let (parameters, name) =
+                ([alpha?, beta?.or(gamma?)], node.attr::<Option<String>>("activation")?);
+            let activation =
+                name.map(|name| function::with_defaults(&name, &mut |at| parameters[at]));
+            let (activation, gemm) = (activation.transpose()?, Gemm::on_cpu(node)?);
+            Ok(move |call: &Call<'_>| {
+                gemm.run_in_f32(call, &|out| {
+                    activation.iter().for_each(|it| it(Cpu::of(call).level, None, out))
+                })
+            })
+        })
+}
+
+fn declare(operator: Operator, types: &[DType], ranked: fn(Port) -> Port) -> Operator {
+    let port = |name, doc| Port::new(name).doc(doc).types(types);
+    operator
         .costly()
         .uses_every_thread()
         .input(ranked(port("A", "M by K, once `transA` has been applied.")))
@@ -41,11 +73,6 @@ fn operator(ranked: fn(Port) -> Port) -> Operator {
         .attr(Attr::new::<bool>("transA").doc("Whether to transpose `A`.").default(false))
         .attr(Attr::new::<bool>("transB").doc("Whether to transpose `B`.").default(false))
         .infer(infer)
-        .cpu(|node| {
-            let gemm = Gemm::new(node)?;
-            Ok(Gemm { packed: pack_constant(node, gemm.transposes[1])?, ..gemm })
-        })
-        .cuda(on_cuda)
 }
 
 fn infer(node: &Node<'_>) -> Result<()> {
@@ -67,6 +94,11 @@ impl Gemm {
     fn new(node: &Node<'_>) -> Result<Self> {
         let transposes = [node.attr("transA")?, node.attr("transB")?];
         Ok(Self { alpha: node.attr("alpha")?, beta: node.attr("beta")?, transposes, packed: None })
+    }
+
+    fn on_cpu(node: &Node<'_>) -> Result<Self> {
+        let gemm = Self::new(node)?;
+        Ok(Self { packed: pack_constant(node, gemm.transposes[1])?, ..gemm })
     }
 
     /// The axes of an operand as it is multiplied.
@@ -119,18 +151,27 @@ impl Gemm {
         }
         Ok(())
     }
+
+    fn run_in_f32(&self, call: &Call<'_>, then: &dyn Fn(&mut [f32])) -> Result<()> {
+        let (_, (product, shape)) = (shared_type(call)?, self.product(call)?);
+        wide::output(call, &shape, |out| {
+            let b = match &self.packed {
+                Some(packed) => Right::Packed(packed),
+                None => Right::Plain(self.operand(call, 1)?),
+            };
+            gemm::multiply(Cpu::of(call), &product, self.operand(call, 0)?, b, out)?;
+            self.finish(call, &shape, out).map(|()| then(out))
+        })
+    }
 }
 
 impl Kernel for Gemm {
     fn run(&self, call: &Call<'_>) -> Result<()> {
+        if self.packed.is_some() {
+            return self.run_in_f32(call, &|_| ());
+        }
         let (cpu, dtype, (product, shape)) =
             (Cpu::of(call), shared_type(call)?, self.product(call)?);
-        if let Some(packed) = &self.packed {
-            return wide::output(call, &shape, |out| {
-                gemm::multiply(cpu, &product, self.operand(call, 0)?, Right::Packed(packed), out)?;
-                self.finish(call, &shape, out)
-            });
-        }
         with_factor!(dtype, T => wide::output(call, &shape, |out| {
             T::multiply(cpu, &product, self.operand(call, 0)?, self.operand(call, 1)?, out)?;
             self.finish(call, &shape, out)

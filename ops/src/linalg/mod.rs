@@ -9,11 +9,16 @@ pub(crate) mod interleave;
 pub(crate) mod matmul;
 pub(crate) mod operand;
 pub(crate) mod product;
+pub(crate) mod stack;
 pub(crate) mod strip;
 pub(crate) mod tile;
+mod transposed;
 
 use opweave_plugin::Operator;
 
 pub(crate) fn operators() -> Vec<Operator> {
-    affine::operators().into_iter().chain([einsum::operator(), matmul::operator()]).collect()
+    let mut operators = vec![einsum::operator(), matmul::operator()];
+    operators.extend(affine::operators());
+    operators.extend(transposed::operators());
+    operators
 }

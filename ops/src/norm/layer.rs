@@ -138,7 +138,7 @@ impl Kernel for LayerNorm {
 }
 
 /// Walks a parameter for one row of `x`, or for all if it differs between them.
-fn stretched(parameter: &[usize], x: &[usize], row: &[usize]) -> Walk<1> {
+pub(crate) fn stretched(parameter: &[usize], x: &[usize], row: &[usize]) -> Walk<1> {
     let shape = &parameter[parameter.iter().take_while(|&&size| size == 1).count()..];
     Walk::broadcast(if shape.len() > row.len() { x } else { row }, [shape])
 }

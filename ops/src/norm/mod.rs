@@ -2,9 +2,9 @@
 
 mod batch;
 mod instance;
-mod layer;
+pub(crate) mod layer;
 mod local;
-mod standardise;
+pub(crate) mod standardise;
 
 use opweave_plugin::Operator;
 

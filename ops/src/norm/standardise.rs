@@ -11,7 +11,7 @@ const LANES: usize = 32;
 
 /// The sum of `term` of each element.
 #[inline(always)]
-pub(super) fn sum<T: Number>(row: &[T], term: impl Fn(T) -> T) -> f64 {
+pub(crate) fn sum<T: Number>(row: &[T], term: impl Fn(T) -> T) -> f64 {
     let (chunks, rest) = row.as_chunks::<LANES>();
     let mut total = 0.0;
     // Starting afresh now and then keeps a long sum from outgrowing its terms.
@@ -37,7 +37,7 @@ fn add_lanes<T: Number>(lanes: &[T; LANES]) -> f64 {
 
 /// The mean and the variance of the elements of some rows, in two passes for accuracy.
 #[inline(always)]
-pub(super) fn moments<'a, T: Number>(rows: impl Iterator<Item = &'a [T]> + Clone) -> [f64; 2] {
+pub(crate) fn moments<'a, T: Number>(rows: impl Iterator<Item = &'a [T]> + Clone) -> [f64; 2] {
     let (mut count, mut total, mut squares) = (0.0, 0.0, 0.0);
     for row in rows.clone() {
         (count, total) = (count + row.len() as f64, total + sum(row, |x| x));

@@ -49,6 +49,16 @@ pub(crate) fn fused() -> Operator {
         .cuda(|node| cuda::Conv::new(node, CudaActivation::new(node)?))
 }
 
+/// Completes an operator whose next input is a residual, and which names its own activation.
+pub(crate) fn activated(
+    operator: Operator,
+    types: &[DType],
+    activation: fn(&Node<'_>) -> Result<Option<Activation>>,
+) -> Operator {
+    let operator = declare(operator, WEIGHTS, types).uses_every_thread().infer(infer);
+    operator.cpu(move |node| Conv::new(node, false, activation(node)?))
+}
+
 /// Declares the ports and attributes that `ConvTranspose` has too.
 pub(super) fn declare(operator: Operator, weights: &str, types: &[DType]) -> Operator {
     let kernel = "The sizes of the kernel, which must be those of `W`.";

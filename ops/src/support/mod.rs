@@ -2,10 +2,12 @@
 
 pub(crate) mod cpu;
 pub(crate) mod gpu;
+pub(crate) mod inputs;
 pub(crate) mod list;
 pub(crate) mod number;
 pub(crate) mod shape;
 pub(crate) mod simd;
+pub(crate) mod staged;
 #[cfg(test)]
 pub(crate) mod testing;
 pub(crate) mod walk;

@@ -1,0 +1,73 @@
+//! The loops that scale rows by their deviation, or by their root mean square.
+
+use fearless_simd::dispatch;
+use opweave_plugin::Result;
+
+use crate::norm::standardise::{moments, sum};
+use crate::support::cpu::Cpu;
+use crate::support::number::Number;
+
+#[derive(Clone, Copy)]
+pub(super) struct Norm {
+    /// The elements of a row.
+    pub(super) len: usize,
+    pub(super) epsilon: f64,
+    /// Whether the mean is taken out first.
+    pub(super) is_centred: bool,
+}
+
+/// The mean of each row, or 0, and the reciprocal of its deviation from that.
+#[derive(Clone, Copy)]
+pub(super) struct Statistics<'a, T>(&'a [[T; 2]]);
+
+impl Norm {
+    pub(super) fn measure<'c, T: Number>(
+        self,
+        cpu: Cpu<'c>,
+        rows: usize,
+        x: &[T],
+    ) -> Result<Statistics<'c, T>> {
+        let (level, Self { len, epsilon, is_centred }) = (cpu.level, self);
+        let all = cpu.scratch::<T>(rows.saturating_mul(2))?.as_chunks_mut::<2>().0;
+        cpu.split(all, 1, len.saturating_mul(2), &|first, all| {
+            dispatch!(level, _ => for (row, to) in (first..).zip(all) {
+                let row = &x[row * len..][..len];
+                let [mean, variance] = match is_centred {
+                    true => moments(std::iter::once(row)),
+                    false => [0.0, sum(row, |x| x.mul(x)) / len as f64],
+                };
+                *to = [mean, (variance + epsilon).sqrt().recip()].map(T::from_f64);
+            });
+            Ok(())
+        })?;
+        Ok(Statistics(all))
+    }
+
+    /// Fills `out` from `input`, or changes it in place. `scale` has one row or all of them.
+    pub(super) fn apply<T: Number>(
+        self,
+        cpu: Cpu<'_>,
+        statistics: Statistics<'_, T>,
+        input: Option<&[T]>,
+        (scale, bias): (&[T], Option<&[T]>),
+        out: &mut [T],
+    ) -> Result<()> {
+        let (level, len) = (cpu.level, self.len);
+        cpu.split(out, len, 2, &|start, out| {
+            dispatch!(level, _ => for (index, row) in (start / len..).zip(out.chunks_exact_mut(len)) {
+                input.inspect(|input| row.copy_from_slice(&input[index * len..][..len]));
+                let ([mean, factor], scale) = (statistics.0[index], &scale[index * len % scale.len()..]);
+                row.iter_mut().zip(scale).for_each(|(x, &scale)| *x = x.sub(mean).mul(factor).mul(scale));
+                row.iter_mut().zip(bias.unwrap_or(&[])).for_each(|(x, &bias)| *x = x.add(bias));
+            });
+            Ok(())
+        })
+    }
+}
+
+impl<T: Number> Statistics<'_, T> {
+    /// Writes the means, for 0, or the reciprocals, for 1.
+    pub(super) fn report(self, which: usize, out: &mut [f32]) {
+        out.iter_mut().zip(self.0).for_each(|(to, pair)| *to = pair[which].cast());
+    }
+}
