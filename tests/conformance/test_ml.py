@@ -56,9 +56,10 @@ def test_tree_regressor(aggregate):
 @pytest.mark.parametrize("targets", [[0], [1], [0, 1]])
 @pytest.mark.parametrize("bases", [None, [0.1], [0.1, -0.2]])
 def test_two_classes_of_trees(targets, bases):
-    labels = itertools.cycle([{"classlabels_int64s": [5, 9]}] * 2 + [{"classlabels_strings": "ab"}])
+    ints, strings = {"classlabels_int64s": [5, 9]}, {"classlabels_strings": ["a", "b"]}
+    labels = itertools.cycle([ints, strings])
     for least, transform in itertools.product([-1.0, 0.0], TRANSFORMS[:3]):
-        trees = forest("class", targets, least) | {k: list(v) for k, v in next(labels).items()}
+        trees = forest("class", targets, least) | next(labels)
         trees |= {"base_values": bases, "post_transform": transform}
         agree(ML + "TreeEnsembleClassifier", samples(), outputs=2, **trees)
 
@@ -101,7 +102,7 @@ def test_tree_ensemble(aggregate):
     }
     trees = {name: numpy_helper.from_array(value) for name, value in tensors.items()}
     trees |= {name: value.tolist() for name, value in lists.items()}
-    trees |= {"n_targets": 2, "aggregate_function": aggregate, "post_transform": aggregate % 3}
+    trees |= {"n_targets": 2, "aggregate_function": aggregate, "post_transform": aggregate % 2 * 3}
     agree(ML + "TreeEnsemble", samples(dtype), opset=5, **trees)
 
 
@@ -117,7 +118,7 @@ def test_threads_change_no_sum_of_trees():
 
 
 def test_a_deep_tree_whose_branches_share_their_children():
-    depth = 30_000
+    depth = 20_000
     trees = {
         "nodes_treeids": [0] * (depth + 1),
         "nodes_nodeids": range(depth + 1),

@@ -1,4 +1,4 @@
-"""The random operators: against ONNX Runtime where a seed fixes them, and otherwise by their laws."""
+"""The random operators: against ONNX Runtime where a seed fixes them, or else by their laws."""
 
 import numpy as np
 import pytest

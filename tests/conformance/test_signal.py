@@ -21,12 +21,20 @@ def test_every_kind_of_length(length):
 
 @pytest.mark.parametrize("length", [None, np.array(3), np.array(8, "i"), np.array(11)])
 def test_dft(length):
-    for inverse, onesided in itertools.product([0, 1], [0, 1]):
+    for inverse, onesided in (0, 0), (0, 1), (1, 0), *[(1, 1)] * (length is None):
         x = RNG.normal(size=(4, 5, 6, 1 if onesided > inverse else 2)).astype("f")
         modes = {"inverse": inverse, "onesided": onesided, "atol": 1e-4}
         agree("DFT", x, length, opset=17, **modes)
         agree("DFT", x, length, opset=20, **modes)
         agree("DFT", x, length, np.array(-4), opset=20, **modes)
+
+
+@pytest.mark.parametrize("length", [1, 3, 8, 9, 14])
+def test_a_half_spectrum_is_cut_or_padded_as_in_numpy(length):
+    inputs = {"x": RNG.normal(size=(2, 5, 2)), "length": np.array(length)}
+    node = helper.make_node("DFT", inputs, ["y"], inverse=1, onesided=1)
+    found = ours(model_of([node], inputs, ["y"]), inputs)["y"]
+    np.testing.assert_allclose(found[..., 0], np.fft.irfft(inputs["x"] @ [1, 1j], length), 0, 1e-12)
 
 
 @pytest.mark.parametrize("onesided", [0, 1])

@@ -1,7 +1,7 @@
 //! Operators between maps and tensors: `CastMap`, `DictVectorizer` and `ZipMap`.
 
 use opweave_plugin::{
-    Attr, Call, DType, Dim, Error, Example, Kernel, Node, Operator, Port, Result, ensure,
+    Attr, Call, DType, Dim, Error, ErrorKind, Example, Kernel, Node, Operator, Port, Result, ensure,
 };
 
 use super::table::{Index, Items, Repeats};
@@ -28,12 +28,14 @@ pub(super) fn operators() -> [Operator; 3] {
         })
         .cpu(CastMap::new);
     let row = "One row in the type of the values, with 0 or an empty string for a missing key.";
+    let not_a_map = Example::new().input([1.0_f32]).fails(ErrorKind::InvalidInput);
     let vectorizer =
         ml("DictVectorizer", "Turns a map into a row with a column for each known key.")
             .input(map("A map. Keys that are not in the vocabulary are ignored."))
             .output(Port::new("Y").doc(row).rank(2))
             .attr(ints_attr("int64_vocabulary", "The key of each column, if they are integers."))
             .attr(strings_attr("string_vocabulary", "The key of each column, if they are strings."))
+            .example(not_a_map.attr("string_vocabulary", ["a", "b"]))
             .infer(|node| {
                 node.infer_output(0, None, Some(&[1.into(), vocabulary(node)?.len().into()]))
             })

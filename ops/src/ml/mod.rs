@@ -1,7 +1,8 @@
 //! Classical machine learning: all of `ai.onnx.ml`.
 //!
 //! The standard leaves much open here, above all for two classes. Converters are written against
-//! ONNX Runtime, so where the two disagree these operators do as it does.
+//! ONNX Runtime, so where the two disagree these operators do as it does. The exception is
+//! `TreeEnsemble`, whose numbers for softmax and the logistic function it swaps.
 
 mod columns;
 mod distance;

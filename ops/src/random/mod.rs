@@ -6,7 +6,8 @@ mod stream;
 
 use opweave_plugin::{Attr, Call, DType, Node, Operator, Result, ensure};
 
-use crate::support::number::{Number, numbered_type};
+use crate::elementwise::cast::onnx_type;
+use crate::support::number::Number;
 use crate::support::wide;
 
 /// How many numbers are drawn between two checks for a cancellation.
@@ -26,7 +27,7 @@ fn random(name: &str, doc: &str) -> Operator {
 /// The attribute `dtype`, if it is set.
 fn chosen_type(node: &Node<'_>, allowed: &[DType]) -> Result<Option<DType>> {
     let number = node.attr::<Option<i64>>("dtype")?.filter(|&number| number != 0);
-    number.map(|number| check_type(numbered_type(number)?, allowed)).transpose()
+    number.map(|number| check_type(onnx_type(number)?, allowed)).transpose()
 }
 
 fn check_type(dtype: DType, allowed: &[DType]) -> Result<DType> {

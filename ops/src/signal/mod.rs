@@ -8,8 +8,9 @@ mod window;
 
 use opweave_plugin::{Attr, Call, DType, Dim, Node, Operator, Port, Result, ensure};
 
+use crate::elementwise::cast::onnx_type;
 use crate::support::list::{INDICES, List, ListSource};
-use crate::support::number::{NUMBERS, numbered_type};
+use crate::support::number::NUMBERS;
 
 /// The version that brought all of these operators.
 const SINCE: i64 = 17;
@@ -76,7 +77,7 @@ fn output_type_attr() -> Attr {
 }
 
 fn output_type(node: &Node<'_>) -> Result<DType> {
-    let dtype = numbered_type(node.attr("output_datatype")?)?;
+    let dtype = onnx_type(node.attr("output_datatype")?)?;
     ensure!(NUMBERS.contains(&dtype), "`output_datatype` must be a type of numbers, not {dtype}");
     Ok(dtype)
 }

@@ -1,7 +1,7 @@
 //! Arithmetic and conversion for every numeric element type, and choosing among them at run time.
 
 use opweave_plugin::__private::{narrow, widen};
-use opweave_plugin::{DType, Element, Error, Result, bf16, f16};
+use opweave_plugin::{DType, Element, bf16, f16};
 
 /// The floating-point types.
 pub(crate) const FLOATS: &[DType] = NUMBERS.split_at(4).0;
@@ -12,15 +12,6 @@ pub(crate) const NUMBERS: &[DType] = {
     use DType::*;
     &[F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64]
 };
-
-/// The type of numbers or booleans that an attribute names by ONNX's number for it.
-pub(crate) fn numbered_type(number: i64) -> Result<DType> {
-    use DType::*;
-    let known = [1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16].into_iter();
-    let mut known = known.zip([F32, U8, I8, U16, I16, I32, I64, Bool, F16, F64, U32, U64, BF16]);
-    let lacking = || Error::unsupported(format_args!("ONNX type {number} is not supported here"));
-    known.find(|&(known, _)| known == number).map(|(_, dtype)| dtype).ok_or_else(lacking)
-}
 
 /// Evaluates an expression of type `Result` with `$T` standing for the Rust type of a [`DType`],
 /// which is one of those listed, or else any of [`NUMBERS`].

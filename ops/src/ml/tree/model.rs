@@ -146,7 +146,9 @@ impl Kernel for Regressor {
             if self.aggregate == Aggregate::Average { self.trees.count.max(1) } else { 1 };
         for row in scores.chunks_exact_mut(width) {
             for (target, score) in row.iter_mut().enumerate() {
-                *score = round(*score / divisor as f64) + self.bases.get(target).unwrap_or(&0.0);
+                // Of several targets, one without a weight stays 0 despite its base value.
+                let base = self.bases.get(target).filter(|_| width == 1 || is_scored(*score));
+                *score = round(*score / divisor as f64) + base.unwrap_or(&0.0);
             }
         }
         self.transform.apply_all(call, scores, width)?;
@@ -174,6 +176,7 @@ impl Classifier {
         let trees = Trees::new(node, read::by_id(node, "class", classes)?, classes)?;
         let ids = ints(node, "class_ids")?;
         let is_binary = classes == 2 && !ids.is_empty() && ids.iter().all(|&id| id == ids[0]);
+        // In these cases ONNX Runtime answers 0 or 1, whatever the integer labels are.
         if classes <= 2 && !is_binary && labels.dtype() == DType::I64 {
             labels = Items::Ints(DType::I64, vec![0, 1]);
         }

@@ -108,6 +108,7 @@ pub(super) fn by_id(
     // Old converters give weights to branches too.
     placed.retain(|&(at, ..)| modes[at as usize] == b"LEAF");
     placed.sort_by_key(|&(at, ..)| at);
+    // With one target, ONNX Runtime reads only the first weight of a leaf.
     if targets == 1 {
         placed.dedup_by_key(|&mut (at, ..)| at);
     }
