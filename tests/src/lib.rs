@@ -131,4 +131,5 @@ pub fn everywhere(test: fn(&Engine)) {
 #[doc = include_str!("../../docs/rust.md")]
 #[doc = include_str!("../../docs/scheduler.md")]
 #[doc = include_str!("../../docs/predictors.md")]
+#[doc = include_str!("../../docs/control-flow.md")]
 struct Manual;

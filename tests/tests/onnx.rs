@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use opweave::{Config, Engine, ErrorKind, Graph, Predictor, Result, Tensors};
+use opweave::{Config, Engine, ErrorKind, Graph, Predictor, Result, Tensor, Tensors};
 use opweave_tests::onnx::*;
 use tempfile::tempdir;
 
@@ -194,23 +194,23 @@ fn one_refusal_names_all_that_is_not_supported() {
     let inner = node("z = Loop(x)").attr("body", body("z = my.InLoop(x)"));
     let branches = node("a = If(x)").attr("then_branch", attr::graph(graph([], [], [inner], "z")));
     let nodes = [
-        branches.attr("else_branch", body("z = Det(x)")),
+        branches.attr("else_branch", body("z = Oracle(x)")),
         node("b = my.Called(a)"),
-        node("y = Scan(b,w,s)").attr("body", body("z = Relu(x)")),
+        node("y = Search(b,w,s)").attr("body", body("z = Deep(x)")),
     ];
-    let sequence = Message::default().with(2, Message::default().with(4, Message::default()));
-    let inputs = [value("x", F32, "2"), sequence.with(1, "s")];
-    let functions = [("InLoop", "y = GRU(x)"), ("Called", "y = LSTM(x)"), ("Unused", "y = RNN(x)")]
-        .map(|(name, line)| function(&format!("y = my.{name}(x)"), [node(line)]));
-    let model = model(graph(inputs, [tensor("w", 22, &[0])], nodes, "y")).with_all(25, functions);
+    let opaque = Message::default().with(2, Message::default().with(7, Message::default()));
+    let inputs = [value("x", F32, "2"), opaque.with(1, "s")];
+    let functions =
+        [("InLoop", "y = Alpha(x)"), ("Called", "y = Beta(x)"), ("Unused", "y = Gamma(x)")]
+            .map(|(name, line)| function(&format!("y = my.{name}(x)"), [node(line)]));
+    let model = model(graph(inputs, [tensor("w", 14, &[0])], nodes, "y")).with_all(25, functions);
     let error = run(&model).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert_eq!(
         error.to_string(),
-        "unknown operators `Det`, `GRU`, `If`, `LSTM`, `Loop`, `Scan`; \
-         initializer `w`: element type int4 is not supported; \
-         node `a`: attribute `then_branch`: graph attributes are not supported; \
-         input `s`: sequences are not supported"
+        "unknown operators `Alpha`, `Beta`, `Deep`, `Oracle`, `Search`; \
+         initializer `w`: element type complex64 is not supported; \
+         input `s`: opaque values are not supported"
     );
 }
 
@@ -282,4 +282,23 @@ fn an_opset_that_is_too_new_is_refused() {
     let run = |version| run(&Message::default().with(7, graph.clone()).with(8, opset("", version)));
     assert_eq!(floats(&run(29).unwrap()), [[0.0, 4.0]]);
     assert_refused(run(30), "opset 30, which is too new");
+}
+
+#[test]
+fn sparse_constants_are_made_dense() {
+    let with = |indices: Message, shape: &[i64]| {
+        let values = tensor("w", F32, &[2]).with_all(4, [5_f32, 7.0]);
+        let sparse =
+            Message::default().with(1, values).with(2, indices).with_all(3, shape.to_vec());
+        run(&model(graph([], [], [], "w").with(15, sparse)))
+    };
+    let dense = Tensor::new(&[2, 2], vec![0_f32, 5.0, 7.0, 0.0]).unwrap();
+    assert_eq!(with(integers("", &[1, 2]), &[2, 2]).unwrap()["w"], dense);
+    assert_eq!(
+        with(tensor("", I64, &[2, 2]).with_all(7, [0, 1, 1, 0]), &[2, 2]).unwrap()["w"],
+        dense
+    );
+    assert_refused(with(integers("", &[1, 4]), &[2, 2]), "the index [4] is out of range");
+    assert_refused(with(integers("", &[1]), &[2, 2]), "do not suit its values");
+    assert_refused(with(integers("", &[1, 2]), &[1 << 40]), "the limit of 2 GiB");
 }

@@ -31,10 +31,10 @@ fn a_model_shows_its_ports_operators_and_weights() {
 
 #[test]
 fn a_model_that_cannot_run_shows_all_that_can_be_known() {
-    let branch = attr::graph(graph([], [], [node("z = Det(x)")], "z"));
+    let branch = attr::graph(graph([], [], [node("z = Oracle(x)")], "z"));
     let nodes =
-        [node("a = Neg(x)"), node("b = If(a,q)").attr("then_branch", branch), node("c = Neg(b)")];
-    let inputs = [value("x", F32, "2"), value("q", 22, "2")];
+        [node("a = Neg(x)"), node("b = Search(a,q)").attr("body", branch), node("c = Neg(b)")];
+    let inputs = [value("x", F32, "2"), value("q", 14, "2")];
     let model = model(graph(inputs, [], nodes, "a,b").with(12, value("c", F32, "n")));
     let expected = "\
 inputs:
@@ -45,16 +45,15 @@ outputs:
   b  unknown type
   c  f32 [n]
 operators:
-  Neg  2
-  Det  1
-  If   1
+  Neg     2
+  Oracle  1
+  Search  1
 weights: 0 B
 missing operators:
-  `Det`
-  `If`
+  `Oracle`
+  `Search`
 not supported:
-  input `q`: element type int4 is not supported
-  node `b`: attribute `then_branch`: graph attributes are not supported
+  input `q`: element type complex64 is not supported
 ";
     assert_eq!(show(&model, ""), success(expected));
 }

@@ -56,7 +56,7 @@ fn functions_cannot_nest_or_multiply_without_bound() {
 }
 
 #[test]
-fn graphs_in_attributes_may_nest_to_any_depth() {
+fn subgraphs_cannot_nest_without_bound() {
     // From the inside out: a graph's node, its attribute, and the graph in that.
     let (mut prefixes, mut length) = (Vec::new(), 0);
     let fields = [
@@ -70,7 +70,10 @@ fn graphs_in_attributes_may_nest_to_any_depth() {
     }
     prefixes.extend([header(7, length), plain(vec![], vec![]).encode()]);
     prefixes.reverse();
-    assert_refused(&[("model.onnx".into(), prefixes.concat())], "unknown operator `If`");
+    assert_refused(
+        &[("model.onnx".into(), prefixes.concat())],
+        "subgraphs nest deeper than the limit of 64",
+    );
 }
 
 #[test]

@@ -65,7 +65,10 @@ fn try_graph(engine: &Engine, path: &Path) -> Result<()> {
     shown.expect("what can be planned can be shown");
     let inputs = predictor.inputs().iter().map(|input| Some((input.name(), small_value(input)?)));
     let Some(inputs) = inputs.collect::<Option<Vec<_>>>() else { return Ok(()) };
-    let outputs = predictor.run(inputs)?;
+    // Damage can make a loop endless.
+    let mut options = RunOptions::default();
+    options.deadline = Some(Instant::now() + Duration::from_secs(2));
+    let outputs = predictor.run_with(inputs, &options)?;
     for (promised, (_, found)) in predictor.outputs().iter().zip(outputs.iter()) {
         let fits = |(dim, size): (&Dim, _)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
         let shape_fits = promised.shape.as_ref().is_none_or(|shape| {

@@ -7,8 +7,8 @@ use opweave_tests::onnx::*;
 /// The models read `w.bin`, which must hold this many floats.
 pub(crate) const EXTERNAL_FLOATS: i64 = 32;
 
-pub(crate) fn models() -> [Message; 6] {
-    [attention(), spelled_out(), convolutions(), movements(), generators(), functions()]
+pub(crate) fn models() -> [Message; 7] {
+    [attention(), spelled_out(), convolutions(), movements(), generators(), functions(), control()]
 }
 
 fn axis(line: &str, axis: i64) -> Message {
@@ -150,6 +150,26 @@ fn generators() -> Message {
         node("at = NonZero(less)"),
     ];
     model(graph([], [], nodes, "y,at"))
+}
+
+fn control() -> Message {
+    let subgraph = |inputs: &[&str], nodes: Vec<Message>, outputs| {
+        attr::graph(graph(inputs.iter().map(|name| value(name, F32, "")), [], nodes, outputs))
+    };
+    let branches = node("w = If(go)")
+        .attr("then_branch", subgraph(&[], vec![node("a = Add(v,x)")], "a"))
+        .attr("else_branch", subgraph(&[], vec![], "v"));
+    let body =
+        subgraph(&["i", "go", "v"], vec![branches, node("more = Less(i,trips)")], "more,w,w");
+    let sums = subgraph(&["sum", "row"], vec![node("next = Add(sum,row)")], "next,next");
+    let nodes = [
+        node("last,all = Loop(trips,,x)").attr("body", body),
+        node("y,z = Scan(last,all)")
+            .attr("body", sums)
+            .attr("num_scan_inputs", attr::int(1))
+            .attr("scan_output_axes", attr::ints(&[1])),
+    ];
+    model(graph([value("x", F32, "n,4")], [integers("trips", &[3])], nodes, "y,z"))
 }
 
 pub(crate) fn functions() -> Message {

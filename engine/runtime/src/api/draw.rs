@@ -11,7 +11,7 @@ const LONGEST_LINE: usize = 120;
 const MOST_CONSTANTS: usize = 8;
 
 impl Engine {
-    /// Draws a graph in Graphviz's DOT language. A model in it is one node, constants are listed in
+    /// Draws a graph in Graphviz's DOT language. A model or a loop in it is one node, constants are listed in
     /// the nodes that use them, and a node whose operator the engine lacks is red.
     pub fn draw(&self, graph: &Graph) -> Result<String> {
         let (names, catalog) = (Names::of(graph)?, self.0.resources.registry.catalog());
@@ -29,6 +29,7 @@ impl Engine {
                 }
             };
             let sources = node.inputs.iter().map(|(_, source)| source.as_str());
+            let sources = sources.chain(node.outer_names()?);
             let vertex =
                 Vertex { id: format!("node{at}"), lines: vec![what, node.name.clone()], style };
             statements.extend(vertex.statements(graph, &names, sources)?);

@@ -6,6 +6,7 @@ mod function;
 mod node;
 mod outline;
 mod proto;
+mod sparse;
 mod store;
 mod subgraph;
 mod tensor;
@@ -72,9 +73,10 @@ impl Reader<'_> {
             self.initializer(name, value)?;
         }
         for initializer in sparse {
-            let proto::SparseTensor { values } = decode(initializer)?;
-            let proto::Tensor { name, .. } = decode(values)?;
-            self.initializer(name, Err(unsupported("sparse tensors")))?;
+            let initializer: proto::SparseTensor = decode(initializer)?;
+            let proto::Tensor { name, .. } = decode(initializer.values.clone())?;
+            let value = sparse::convert(&initializer, &mut self.store);
+            self.initializer(name, value)?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use prost::bytes::Bytes;
 use super::function::Function;
 use super::proto::{self, AttributeType};
 use super::subgraph::ParsedGraph;
-use super::{Reader, blame, decode, domain, tensor, unsupported};
+use super::{Reader, blame, decode, domain, sparse, tensor, unsupported};
 use crate::base::{Error, Result, ensure};
 use crate::graph::extent::Extent;
 use crate::graph::{Attr, Body, Node, Outputs};
@@ -148,7 +148,10 @@ impl Reader<'_> {
             Type::Tensors => attr.tensors.iter().map(tensor).collect::<Result<Vec<_>>>()?.into(),
             Type::Graph => return Err(Error::invalid("its graph is missing")),
             Type::Graphs => return Err(unsupported("lists of graphs")),
-            Type::SparseTensor | Type::SparseTensors => return Err(unsupported("sparse tensors")),
+            Type::SparseTensor => {
+                sparse::convert(&decode(attr.sparse_tensor.clone())?, &mut self.store)?.into()
+            }
+            Type::SparseTensors => return Err(unsupported("lists of sparse tensors")),
             // Only `Optional` has one, and none has no type here.
             Type::TypeProto => "a type".into(),
             Type::TypeProtos => return Err(unsupported("lists of types")),
@@ -230,7 +233,9 @@ fn constant(name: &str, value: &Attr) -> Option<Result<Tensor>> {
     }
 
     let (kind, shape, elements) = match value {
-        Attr::Tensor(tensor) => return (name == "value").then(|| Ok(tensor.clone())),
+        Attr::Tensor(tensor) => {
+            return matches!(name, "value" | "sparse_value").then(|| Ok(tensor.clone()));
+        }
         Attr::List(elements) => (name.strip_suffix('s')?, &[elements.len()][..], &elements[..]),
         element => (name, &[][..], std::slice::from_ref(element)),
     };

@@ -72,6 +72,11 @@ pub(super) struct SparseTensor {
     /// A [`Tensor`], which has the name.
     #[prost(bytes = "bytes", tag = "1")]
     pub(super) values: Bytes,
+    /// A [`Tensor`].
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(super) indices: Bytes,
+    #[prost(int64, repeated, tag = "3")]
+    pub(super) dims: Vec<i64>,
 }
 
 #[derive(Message)]
@@ -124,6 +129,9 @@ pub(super) struct Attribute {
     /// In a function: the attribute of its call that gives the value.
     #[prost(string, tag = "21")]
     pub(super) ref_attr_name: String,
+    /// A [`SparseTensor`].
+    #[prost(bytes = "bytes", tag = "22")]
+    pub(super) sparse_tensor: Bytes,
 }
 
 #[derive(Clone, Copy, Debug, prost::Enumeration)]

@@ -16,6 +16,8 @@ use crate::io::location::{Location, open_regular};
 use crate::tensor::memory::{Allocation, Storage, out_of_memory};
 use crate::tensor::{DType, Tensor, byte_size, check_bytes};
 
+const MOST_SPARSE_BYTES: usize = 2 << 30;
+
 pub(super) struct Store<'m> {
     location: &'m Location,
     path: PathBuf,
@@ -23,6 +25,7 @@ pub(super) struct Store<'m> {
     contents: Contents,
     /// The path of each file of external data, by the name that the model gives it.
     external: BTreeMap<String, PathBuf>,
+    sparse_bytes: usize,
 }
 
 impl<'m> Store<'m> {
@@ -31,15 +34,23 @@ impl<'m> Store<'m> {
         let path = location.fetch()?;
         let file = open_regular(&path)?;
         let outline = outline::read(&file)?;
-        Ok((
-            Self { location, path, file, contents: Contents::default(), external: BTreeMap::new() },
-            outline,
-        ))
+        let (contents, external, sparse_bytes) = Default::default();
+        Ok((Self { location, path, file, contents, external, sparse_bytes }, outline))
     }
 
     /// The files that were read.
     pub(super) fn into_files(self) -> Vec<PathBuf> {
         [self.path].into_iter().chain(self.external.into_values()).collect()
+    }
+
+    /// Memory for a tensor that the file does not spell out.
+    pub(super) fn zeros(&mut self, bytes: usize) -> Result<Storage> {
+        self.sparse_bytes = self.sparse_bytes.saturating_add(bytes);
+        ensure!(
+            self.sparse_bytes <= MOST_SPARSE_BYTES,
+            "sparse tensors would take more than the limit of 2 GiB"
+        );
+        Allocation::on_host(bytes).map(Storage::foreign)
     }
 
     pub(super) fn internal(

@@ -133,20 +133,21 @@ fn constant_nodes_become_constants() {
 
 #[test]
 fn unsupported_things_become_gaps() {
-    let branch = attr("then_branch", AttributeType::Graph, message!(Attribute {}));
-    let sparse =
-        encode(proto::SparseTensor { values: encode(message!(Tensor { name: "s".into() })) });
-    let sequence = value("x", Kind::Sequence(Bytes::new()));
+    let branches = attr("branches", AttributeType::Graphs, message!(Attribute {}));
+    let sequence_of = |kind| {
+        Kind::Sequence(proto::Holder { elem_type: encode(proto::Type { value: Some(kind) }) })
+    };
+    let nested = value("x", sequence_of(sequence_of(Kind::Opaque(Bytes::new()))));
+    let sparse = value("x", Kind::SparseTensor(Bytes::new()));
     for (graph, place, reason) in [
-        (weight(22, message!(Tensor {})), "initializer `w`", "element type int4"),
+        (weight(14, message!(Tensor {})), "initializer `w`", "element type complex64"),
         (weight(99, message!(Tensor {})), "initializer `w`", "element type 99"),
-        (message!(Graph { sparse_initializer: vec![sparse] }), "initializer `s`", "sparse tensors"),
-        (message!(Graph { input: vec![sequence.clone()] }), "input `x`", "sequences"),
-        (message!(Graph { output: vec![sequence] }), "output `x`", "sequences"),
+        (message!(Graph { input: vec![nested] }), "input `x`", "containers inside containers"),
+        (message!(Graph { output: vec![sparse] }), "output `x`", "sparse inputs and outputs"),
         (
-            message!(Graph { node: vec![node("", "If", vec![branch])] }),
-            "node `If_out`: attribute `then_branch`",
-            "graph attributes",
+            message!(Graph { node: vec![node("", "Switch", vec![branches])] }),
+            "node `Switch_out`: attribute `branches`",
+            "lists of graphs",
         ),
     ] {
         let gap = load(graph).unwrap().unsupported.reasons.pop_first().unwrap();

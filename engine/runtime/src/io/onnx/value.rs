@@ -40,7 +40,7 @@ fn declared(info: &proto::ValueInfo) -> Result<Declared> {
                 break;
             }
             (Kind::Opaque(_), _) => return Err(unsupported("opaque values")),
-            (Kind::SparseTensor(_), _) => return Err(unsupported("sparse tensors")),
+            (Kind::SparseTensor(_), _) => return Err(unsupported("sparse inputs and outputs")),
             _ => {
                 return Err(unsupported(
                     "containers inside containers, but for maps in a sequence,",
