@@ -176,9 +176,10 @@ def blocked_dense(g: Builder, x: str) -> str:
 def dynamic_dense(g: Builder, x: str) -> str:
     g.root.rounds = True
     small, scale, zero = g.nodes_of("DynamicQuantizeLinear", [x], 3)
-    weights = g.constant(g.rng.integers(-127, 128, (WIDTH, WIDTH)), "i1")
+    # Of 7 bits, or ONNX Runtime's sums saturate on processors without VNNI.
+    weights = g.constant(g.rng.integers(-63, 64, (WIDTH, WIDTH)), "i1")
     sums = g.node("Cast", g.node("MatMulInteger", small, weights, zero), to=TensorProto.FLOAT)
-    return g.node("Mul", sums, g.node("Mul", scale, g.constant(1 / 512, "f")))
+    return g.node("Mul", sums, g.node("Mul", scale, g.constant(1 / 256, "f")))
 
 
 def branches(g: Builder, x: str) -> str:
@@ -214,6 +215,8 @@ def scan(g: Builder, x: str) -> str:
     inner, ports = Builder(g.rng, g), [port(g, TensorProto.FLOAT) for _ in range(2)]
     y = inner.node("Tanh", inner.layers(inner.node("Add", ports[0].name, ports[1].name), 2))
     body = inner.graph(ports, [y, inner.node("ReduceMean", y, inner.constant([0]), keepdims=0)])
+    for output, shape in zip(body.output, ([None, WIDTH], [WIDTH]), strict=True):
+        output.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, shape))
     ways = {f"scan_{side}_directions": [g.pick(0, 1)] for side in ("input", "output")}
     return str(g.pick(*g.nodes_of("Scan", [g.other(), x], 2, body=body, num_scan_inputs=1, **ways)))
 

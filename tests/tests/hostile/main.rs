@@ -10,10 +10,12 @@ mod samples;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::{Mutex, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use opweave::{Config, DType, Dim, Engine, Error, ErrorKind, Graph, Input, Result, Tensor};
+use opweave::{
+    Config, DType, Dim, Engine, Error, ErrorKind, Graph, Input, Result, RunOptions, Tensor,
+};
 use opweave_tests::counting::{Counting, peak_of};
 
 #[global_allocator]
