@@ -20,9 +20,12 @@ from runner import Engine, EngineError, Values, compare
 
 CASES = Path(onnx.__file__).parent / "backend/test/data/node"
 LISTED = set(Path(__file__).with_name("node-cases.txt").read_text().split())
-# These align corners with the output's size before it is rounded. PyTorch and ONNX Runtime do not,
-# and models come from them, so these are held to ONNX Runtime's answer.
+# Here PyTorch and ONNX Runtime differ from the standard, and models come from them, so these are
+# held to ONNX Runtime's answer.
 AS_ONNX_RUNTIME = {
+    # It takes its indices as offsets in the least output, and not in the one that it asks for.
+    "test_maxunpool_export_with_output_shape",
+    # These align corners with the output's size before it is rounded.
     "test_resize_downsample_scales_cubic_align_corners",
     "test_resize_downsample_scales_linear_align_corners",
 }

@@ -23,6 +23,9 @@ table! {
     /// Multiplies each negative element by `alpha`.
     LeakyRelu(X, alpha = 0.01) -> Y, 6.., FLOATS,
         |x| in_f64(x, |x| if x < 0.0 { alpha * x } else { x }), x.simd_lt(0.0).select(x * alpha, x);
+    /// Multiplies each element x by tanh(ln(1 + exp(x))).
+    Mish(X) -> Y, 18.., FLOATS, |x| in_f64(x, |x| x * Softplus {}.scalar(x).tanh()),
+        x * simd::tanh::<S>(Softplus {}.vector::<S>(x));
     /// Replaces each negative element by zero.
     Relu(X) -> Y, 6.., SIGNED,
         |x| x.greater(T::default()), x.simd_le(0.0).select(like::<S>(x, 0.0), x);
@@ -37,4 +40,7 @@ table! {
     Softplus(X) -> Y, 1.., FLOATS,
         |x| in_f64(x, |x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
         Relu {}.vector::<S>(x) + simd::ln_1p::<S>(simd::exp_of_negative::<S>(-x.abs()));
+    /// Multiplies each element x by the logistic function of `alpha` · x.
+    Swish(X, alpha = 1.0) -> Y, 24.., FLOATS,
+        |x| in_f64(x, |x| x * Sigmoid {}.scalar(alpha * x)), x * simd::sigmoid::<S>(x * alpha);
 }

@@ -60,7 +60,7 @@ fn many(name: &str, doc: &str) -> Operator {
 
 pub(super) fn many_of(name: &str, doc: &str, types: &[DType]) -> Operator {
     onnx(name, doc)
-        .opsets(8..)
+        .opsets(6..)
         .input(Port::new("data_0").doc("Tensors of one type.").types(types).variadic())
         .output(result_port(&name.to_lowercase()).types(types))
         .infer(infer)
@@ -74,7 +74,7 @@ fn kernels<F: Binary>(operator: Operator, name: &'static str) -> Operator {
     operator.cpu(|_| Ok(run::<F> as fn(&Call<'_>) -> _)).cuda(move |node| OnCuda::new(node, name))
 }
 
-fn infer(node: &Node<'_>) -> Result<()> {
+pub(super) fn infer(node: &Node<'_>) -> Result<()> {
     node.infer_output(0, infer_shared_type(node)?, infer_shape(node)?.as_deref())
 }
 

@@ -131,6 +131,7 @@ mod tests {
         // Results too small to be normal may become zero.
         check!(2e-38; Elu { alpha: 0.5 }, Erf {}, Exp {}, HardSwish {}, LeakyRelu { alpha: 0.1 });
         check!(2e-38; Reciprocal {}, Selu { alpha: 1.7, gamma: 1.1 }, Sigmoid {}, Softplus {}, Tanh {});
+        check!(2e-35; Mish {}, Swish { alpha: 0.5 });
         // These cancel where they come near zero.
         check!(1e-6; Gelu, HardSigmoid { alpha: 0.2, beta: 0.5 }, TanhGelu);
     }

@@ -3,24 +3,27 @@
 use opweave_plugin::{Attr, Call, DType, Dim, Node, Operator, Port, Result, ensure};
 
 use crate::support::number::{Convert, FLOATS, Number, SIGNED};
-use crate::support::{check_scalar, infer_shared_type, onnx, shape, shared_type, wide};
+use crate::support::{check_scalar, infer_shared_type, microsoft, onnx, shape, shared_type, wide};
 
 const PORTS: [&str; 3] = ["start", "limit", "delta"];
 
-pub(super) fn operators() -> [Operator; 2] {
-    let operator = || {
-        let docs = ["The first number.", "The number before which to stop.", "The step."];
-        let ports =
-            PORTS.iter().zip(docs).map(|(name, doc)| Port::new(name).doc(doc).types(SIGNED));
-        (ports.fold(onnx("Range", "Makes a vector of evenly spaced numbers."), Operator::input))
+pub(super) fn operators() -> [Operator; 3] {
+    let port = |index: usize, doc| Port::new(PORTS[index]).doc(doc).types(SIGNED);
+    let operator = |start: fn(&str, &str) -> Operator, delta: Port| {
+        start("Range", "Makes a vector of evenly spaced numbers.")
+            .input(port(0, "The first number."))
+            .input(port(1, "The number before which to stop."))
+            .input(delta)
             .output(Port::new("output").doc("The numbers.").types(SIGNED).rank(1))
             .infer(infer)
             .cpu(|_| Ok(run))
     };
     let stash_type = "Makes no difference: floats are computed in f64.";
     [
-        operator().opsets(11..27),
-        operator().opsets(27..).attr(Attr::new::<i64>("stash_type").doc(stash_type).default(1)),
+        operator(onnx, port(2, "The step.")).opsets(11..27),
+        (operator(onnx, port(2, "The step.")).opsets(27..))
+            .attr(Attr::new::<i64>("stash_type").doc(stash_type).default(1)),
+        operator(microsoft, port(2, "The step. Without it, 1.").optional()),
     ]
 }
 
@@ -43,7 +46,8 @@ fn run(call: &Call<'_>) -> Result<()> {
 
 fn fill<T: Number>(call: &Call<'_>, count: fn([T; 3]) -> f64) -> Result<()> {
     let [start, limit, delta] = [0, 1, 2].map(|index| wide::scalar(call, index, PORTS[index]));
-    let numbers @ [start, limit, delta] = [start?, limit?, delta?].map(Option::unwrap_or_default);
+    let numbers @ [start, limit, delta] =
+        [start?, limit?, delta?].map(|number| number.unwrap_or(T::from_f64(1.0)));
     ensure!(delta != T::default(), "`delta` is 0");
     let count = count(numbers);
     ensure!(!count.is_nan(), "cannot count from {start:?} to {limit:?} by {delta:?}");

@@ -1,7 +1,9 @@
-//! Loss functions.
+//! Operators that measure how far a model's scores are from the right classes.
+
+mod likelihood;
 
 use opweave_plugin::Operator;
 
 pub(crate) fn operators() -> Vec<Operator> {
-    vec![]
+    likelihood::operators().into()
 }

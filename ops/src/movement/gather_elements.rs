@@ -1,4 +1,4 @@
-//! `GatherElements`.
+//! `GatherElements`, and the indices that it shares with `ScatterElements`.
 
 use opweave_plugin::{Attr, Call, Dim, Node, Operator, Port, Result, ensure};
 
@@ -19,12 +19,12 @@ pub(super) fn operator() -> Operator {
         .infer(infer)
         .cpu(|node| {
             let axis = node.attr("axis")?;
-            Ok(move |call: &Call<'_>| run(call, axis))
+            Ok(move |call: &Call<'_>| elements(call, axis)?.apply(call, 1, call.shape(1)?))
         })
 }
 
 /// Checks the shapes, and resolves the axis.
-fn check(data: &[Dim], indices: &[Dim], axis: i64) -> Result<usize> {
+pub(super) fn check(data: &[Dim], indices: &[Dim], axis: i64) -> Result<usize> {
     let axis = shape::axis(axis, data.len())?;
     let fits = |i: usize| i == axis || indices[i].size() <= data[i].size().or(Some(usize::MAX));
     ensure!(
@@ -41,7 +41,8 @@ fn infer(node: &Node<'_>) -> Result<()> {
     node.infer_output(0, node.input(0)?.dtype(), known_shape(node, 1))
 }
 
-fn run(call: &Call<'_>, axis: i64) -> Result<()> {
+/// The elements of the first input that the second names.
+pub(super) fn elements<'c>(call: &'c Call<'_>, axis: i64) -> Result<Picks<'c, i64>> {
     let (data, shape, indices) = (call.shape(0)?, call.shape(1)?, wide::input::<i64>(call, 1)?);
     let axis = check(&shape::dims(data), &shape::dims(shape), axis)?;
     let mut strides = shape::strides(data);
@@ -55,5 +56,5 @@ fn run(call: &Call<'_>, axis: i64) -> Result<()> {
             offsets[at] = (first + i * others.inner.steps[0] + index * step) as i64;
         }
     }
-    Picks { indices: offsets, size: call.input(0)?.len(), width: 1 }.apply(call, 1, shape)
+    Ok(Picks { indices: offsets, size: data.iter().product(), width: 1 })
 }

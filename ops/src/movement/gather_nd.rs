@@ -7,13 +7,13 @@ use super::gather::{Picks, resolve};
 use crate::support::list::INDICES;
 use crate::support::shape::{self, Dims};
 use crate::support::wide;
-use crate::support::{known_shape, onnx};
+use crate::support::{known_shape, microsoft, onnx};
 
 const BATCHES_SINCE: i64 = 12;
 
-pub(super) fn operators() -> [Operator; 2] {
-    let operator = || {
-        onnx("GatherND", "Picks slices by tuples of indices.")
+pub(super) fn operators() -> [Operator; 3] {
+    let operator = |start: fn(&str, &str) -> Operator| {
+        start("GatherND", "Picks slices by tuples of indices.")
             .input(Port::new("data").doc("A tensor of any type."))
             .input(tuples_port())
             .output(Port::new("output").doc("A slice for each tuple."))
@@ -25,7 +25,11 @@ pub(super) fn operators() -> [Operator; 2] {
     };
     let batches = "How many first axes both inputs share, and the tuples leave out.";
     let batches = Attr::new::<i64>("batch_dims").doc(batches).default(0);
-    [operator().opsets(11..BATCHES_SINCE), operator().opsets(BATCHES_SINCE..).attr(batches)]
+    [
+        operator(onnx).opsets(11..BATCHES_SINCE),
+        operator(onnx).opsets(BATCHES_SINCE..).attr(batches),
+        operator(microsoft),
+    ]
 }
 
 pub(super) fn tuples_port() -> Port {

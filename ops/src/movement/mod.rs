@@ -3,14 +3,19 @@
 //! They see an element as an array of bytes, or as a reference to a string, so each is compiled
 //! once for each size of element and not for each type.
 
+mod blocks;
 mod concat;
+mod crop;
 pub(crate) mod cuda;
 mod expand;
 mod gather;
 mod gather_elements;
 mod gather_nd;
+mod one_hot;
 mod pad;
 pub(crate) mod remap;
+mod reverse_sequence;
+mod scatter_elements;
 mod scatter_nd;
 mod select;
 mod slice;
@@ -18,6 +23,7 @@ mod split;
 mod strided;
 mod transpose;
 mod trilu;
+mod unfold;
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
@@ -35,17 +41,35 @@ pub(crate) fn operators() -> Vec<Operator> {
         concat::operator(),
         gather::operator(),
         gather_elements::operator(),
+        one_hot::operator(),
+        reverse_sequence::operator(),
         select::operator(),
         transpose::operator(),
-        trilu::operator(),
+        unfold::operator(),
     ];
+    operators.extend(blocks::operators());
+    operators.extend(crop::operators());
     operators.extend(expand::operators());
     operators.extend(gather_nd::operators());
     operators.extend(pad::operators());
+    operators.extend(scatter_elements::operators());
     operators.extend(scatter_nd::operators());
     operators.extend(split::operators());
     operators.extend(slice::operators());
+    operators.extend(trilu::operators());
     operators
+}
+
+/// Sets the first output to slices of the first input, along an axis that has `size` of them, each
+/// of `width` elements. The indices are in range.
+pub(crate) fn pick(
+    call: &Call<'_>,
+    indices: &[i64],
+    size: usize,
+    width: usize,
+    shape: &[usize],
+) -> Result<()> {
+    gather::Picks { indices, size, width }.apply(call, 1, shape)
 }
 
 /// The numbers of 4 or 8 bytes that `walk` visits, copied unless they are in that order already.

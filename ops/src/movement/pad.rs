@@ -8,41 +8,44 @@ use smallvec::smallvec;
 use super::remap::{Filler, remap};
 use crate::support::list::{INDICES, List, ListSource, list_port};
 use crate::support::shape::{self, Dims, PerAxis};
-use crate::support::{agree, check_scalar, choice, onnx};
+use crate::support::{agree, check_scalar, choice, microsoft, onnx};
 
 const INPUTS_SINCE: i64 = 11;
 const AXES_SINCE: i64 = 18;
 const AXES: ListSource = ListSource::Input(3);
 
-pub(super) fn operators() -> [Operator; 3] {
+pub(super) fn operators() -> [Operator; 4] {
     let pads = "How much to add before each axis, and then after each. Below 0, it removes.";
     let value = "What to add in the mode `constant`. Without it, zero or an empty string.";
     let axes = "The axes that `pads` speaks of. Without it, all.";
-    let operator = || {
+    let operator = |start: fn(&str, &str) -> Operator, has_inputs: bool| {
         let mode = "What to add: `constant`, `edge`, `reflect` or `wrap`.";
-        onnx("Pad", "Adds or removes elements at the ends of each axis.")
+        start("Pad", "Adds or removes elements at the ends of each axis.")
             .input(Port::new("data").doc("A tensor of any type."))
             .output(Port::new("output").doc("The result, with the same rank."))
             .attr(Attr::new::<String>("mode").doc(mode).default("constant"))
-            .infer(infer)
-            .cpu(Pad::new)
+            .infer(move |node| infer(node, &Pad::new(node, has_inputs)?))
+            .cpu(move |node| Pad::new(node, has_inputs))
     };
-    let with_inputs = || {
-        (operator().input(list_port("pads", pads).rank(1)))
+    let with_inputs = |start, pads: Port| {
+        (operator(start, true).input(pads))
             .input(Port::new("constant_value").doc(value).optional())
             .example(Example::new().input([7, 8]).input([1_i64, 2]).output([0, 7, 8, 0, 0]))
     };
+    let vector = || list_port("pads", pads).rank(1);
     [
-        (operator().opsets(2..INPUTS_SINCE))
+        (operator(onnx, false).opsets(2..INPUTS_SINCE))
             .attr(Attr::new::<Vec<i64>>("pads").doc(pads))
             .attr(Attr::new::<f64>("value").doc(value).default(0.0)),
-        with_inputs().opsets(INPUTS_SINCE..AXES_SINCE),
-        with_inputs().opsets(AXES_SINCE..).input(list_port("axes", axes).types(INDICES).optional()),
+        with_inputs(onnx, vector()).opsets(INPUTS_SINCE..AXES_SINCE),
+        (with_inputs(onnx, vector()).opsets(AXES_SINCE..))
+            .input(list_port("axes", axes).types(INDICES).optional()),
+        with_inputs(microsoft, vector().rank(2)),
     ]
 }
 
-fn infer(node: &Node<'_>) -> Result<()> {
-    let (data, pad) = (node.input(0)?, Pad::new(node)?);
+fn infer(node: &Node<'_>, pad: &Pad) -> Result<()> {
+    let data = node.input(0)?;
     let dtype = agree([0, 2].into_iter().filter_map(|index| node.input(index).ok()?.dtype()))?;
     check_scalar(node, 2, "constant_value")?;
     let (pads, axes) = (pad.pads.infer(node)?, AXES.infer(node)?);
@@ -79,14 +82,14 @@ struct Pad {
 }
 
 impl Pad {
-    fn new(node: &Node<'_>) -> Result<Self> {
+    fn new(node: &Node<'_>, has_inputs: bool) -> Result<Self> {
         use Mode::*;
         let modes = [("constant", Constant), ("edge", Edge), ("reflect", Reflect), ("wrap", Wrap)];
-        Ok(Self {
-            mode: choice(node, "mode", &modes)?,
-            pads: ListSource::new(node, "pads", INPUTS_SINCE, 1)?,
-            value: if node.opset() < INPUTS_SINCE { node.attr("value")? } else { 0.0 },
-        })
+        let (pads, value) = match has_inputs {
+            true => (ListSource::Input(1), 0.0),
+            false => (ListSource::Fixed(List::attribute(node, "pads")?), node.attr("value")?),
+        };
+        Ok(Self { mode: choice(node, "mode", &modes)?, pads, value })
     }
 
     fn shape(&self, data: &[Dim], margins: &[[i64; 2]]) -> Result<Dims> {

@@ -1,6 +1,6 @@
-//! `ScatterND`.
+//! `ScatterND`, and the changes that it shares with `ScatterElements`.
 
-use opweave_plugin::{Attr, Call, Dim, Kernel, Node, Operator, Port, Result, ensure};
+use opweave_plugin::{Attr, Call, Dim, Node, Operator, Port, Result, ensure};
 
 use super::Movement;
 use super::gather::Picks;
@@ -11,7 +11,7 @@ use crate::support::number::Number;
 use crate::support::wide::{self, with_wide};
 use crate::support::{agree, choice, known_shape, onnx, shape};
 
-const REDUCTION_SINCE: i64 = 16;
+pub(super) const REDUCTION_SINCE: i64 = 16;
 
 pub(super) fn operators() -> [Operator; 2] {
     let operator = || {
@@ -21,11 +21,15 @@ pub(super) fn operators() -> [Operator; 2] {
             .input(Port::new("updates").doc("A slice for each tuple."))
             .output(Port::new("output").doc("The changed `data`.").reuses_input())
             .infer(infer)
-            .cpu(ScatterNd::new)
+            .cpu(|node| {
+                let reduction = Reduction::of(node)?;
+                Ok(move |call: &Call<'_>| run(call, reduction))
+            })
     };
-    let reduction = "`none` replaces a slice. `add`, `mul`, `max` and `min` combine it.";
-    let reduction = Attr::new::<String>("reduction").doc(reduction).default("none");
-    [operator().opsets(11..REDUCTION_SINCE), operator().opsets(REDUCTION_SINCE..).attr(reduction)]
+    [
+        operator().opsets(11..REDUCTION_SINCE),
+        operator().opsets(REDUCTION_SINCE..).attr(Reduction::attr()),
+    ]
 }
 
 fn check([data, indices, updates]: [&[Dim]; 3]) -> Result<()> {
@@ -43,39 +47,46 @@ fn infer(node: &Node<'_>) -> Result<()> {
 }
 
 #[derive(Clone, Copy)]
-enum Reduction {
+pub(super) enum Reduction {
     Add,
     Mul,
     Max,
     Min,
 }
 
-struct ScatterNd(Option<Reduction>);
+impl Reduction {
+    pub(super) fn attr() -> Attr {
+        let doc = "`none` replaces what is there. `add`, `mul`, `max` and `min` combine it.";
+        Attr::new::<String>("reduction").doc(doc).default("none")
+    }
 
-impl ScatterNd {
-    fn new(node: &Node<'_>) -> Result<Self> {
-        let [add, mul, max, min] =
-            [Reduction::Add, Reduction::Mul, Reduction::Max, Reduction::Min].map(Some);
+    pub(super) fn of(node: &Node<'_>) -> Result<Option<Self>> {
+        let [add, mul, max, min] = [Self::Add, Self::Mul, Self::Max, Self::Min].map(Some);
         let options = [("none", None), ("add", add), ("mul", mul), ("max", max), ("min", min)];
         match node.opset() {
-            ..REDUCTION_SINCE => Ok(Self(None)),
-            _ => choice(node, "reduction", &options).map(Self),
+            ..REDUCTION_SINCE => Ok(None),
+            _ => choice(node, "reduction", &options),
         }
     }
 }
 
-impl Kernel for ScatterNd {
-    fn run(&self, call: &Call<'_>) -> Result<()> {
-        let shapes = [call.shape(0)?, call.shape(1)?, call.shape(2)?];
-        check(shapes.map(shape::dims).each_ref().map(|shape| &shape[..]))?;
-        agree([call.dtype(0)?, call.dtype(2)?].into_iter())?;
-        let scatter = Scatter(slices(call, 0)?);
-        match self.0 {
-            None => scatter.set(call, &[0, 2], 0, shapes[0]),
-            Some(reduction) => {
-                with_wide!(call.dtype(0)?, T => scatter.reduce::<T>(call, reduction))
-            }
-        }
+fn run(call: &Call<'_>, reduction: Option<Reduction>) -> Result<()> {
+    let shapes = [call.shape(0)?, call.shape(1)?, call.shape(2)?];
+    check(shapes.map(shape::dims).each_ref().map(|shape| &shape[..]))?;
+    scatter(call, slices(call, 0)?, reduction)
+}
+
+/// Sets the output to the first input, with these of its slices changed by those of the third.
+pub(super) fn scatter(
+    call: &Call<'_>,
+    slices: Picks<'_, i64>,
+    reduction: Option<Reduction>,
+) -> Result<()> {
+    agree([call.dtype(0)?, call.dtype(2)?].into_iter())?;
+    let scatter = Scatter(slices);
+    match reduction {
+        None => scatter.set(call, &[0, 2], 0, call.shape(0)?),
+        Some(reduction) => with_wide!(call.dtype(0)?, T => scatter.reduce::<T>(call, reduction)),
     }
 }
 

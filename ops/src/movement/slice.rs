@@ -1,4 +1,4 @@
-//! `Slice`.
+//! `Slice`, and `DynamicSlice`, which was the first version with inputs for its lists.
 
 use opweave_plugin::{Attr, Call, Dim, Kernel, Node, Operator, Port, Result, ensure};
 
@@ -11,38 +11,42 @@ use crate::support::walk::{Axis, Walk};
 
 const INPUTS_SINCE: i64 = 10;
 
-pub(super) fn operators() -> [Operator; 2] {
+pub(super) fn operators() -> [Operator; 3] {
     let starts = "The first index on each axis. A negative one counts from the end.";
     let ends = "The index before which to stop on each axis. It may lie outside the axis.";
     let axes = "The axes to cut. Without it, they are the first ones.";
     let steps = "The step on each axis, which may be negative. Without it, each is 1.";
-    let operator = || {
-        onnx("Slice", "Takes evenly spaced indices along some axes.")
+    let operator = |name, has_inputs: bool| {
+        let new = move |node: &Node<'_>| Slice::new(node, has_inputs);
+        onnx(name, "Takes evenly spaced indices along some axes.")
             .input(Port::new("data").doc("A tensor of any type.").copied())
             .output(Port::new("output").doc("The chosen elements, with the same rank."))
-            .infer(infer)
-            .cpu(|node| {
-                Ok(Slice::new(node)?.kernel(|source, call, _, shape| source.apply(call, 1, shape)))
+            .infer(move |node| infer(node, &new(node)?))
+            .cpu(move |node| {
+                Ok(new(node)?.kernel(|source, call, _, shape| source.apply(call, 1, shape)))
             })
-            .cuda(|node| Ok(Slice::new(node)?.kernel(cuda::deliver(node)?)))
+            .cuda(move |node| Ok(new(node)?.kernel(cuda::deliver(node)?)))
     };
     let port = |name, doc| list_port(name, doc).types(INDICES).rank(1);
-    [
-        (operator().opsets(..INPUTS_SINCE))
-            .attr(Attr::new::<Vec<i64>>("starts").doc(starts))
-            .attr(Attr::new::<Vec<i64>>("ends").doc(ends))
-            .attr(Attr::new::<Option<Vec<i64>>>("axes").doc(axes)),
-        (operator().opsets(INPUTS_SINCE..))
+    let with_inputs = |name| {
+        operator(name, true)
             .input(port("starts", starts))
             .input(port("ends", ends))
             .input(port("axes", axes).optional())
-            .input(port("steps", steps).optional()),
+    };
+    [
+        (operator("Slice", false).opsets(..INPUTS_SINCE))
+            .attr(Attr::new::<Vec<i64>>("starts").doc(starts))
+            .attr(Attr::new::<Vec<i64>>("ends").doc(ends))
+            .attr(Attr::new::<Option<Vec<i64>>>("axes").doc(axes)),
+        with_inputs("Slice").opsets(INPUTS_SINCE..).input(port("steps", steps).optional()),
+        with_inputs("DynamicSlice").opsets(..INPUTS_SINCE),
     ]
 }
 
-fn infer(node: &Node<'_>) -> Result<()> {
+fn infer(node: &Node<'_>, slice: &Slice) -> Result<()> {
     let data = node.input(0)?;
-    let lists = Slice::new(node)?.lists(|source| source.infer(node))?;
+    let lists = slice.lists(|source| source.infer(node))?;
     let shape = data.shape().map(|shape| lists.cuts(shape)).transpose()?;
     let shape: Option<Dims> = shape.map(|cuts| cuts.iter().map(|cut| cut.len).collect());
     node.infer_output(0, data.dtype(), shape.as_deref())
@@ -52,8 +56,11 @@ fn infer(node: &Node<'_>) -> Result<()> {
 struct Slice([ListSource; 4]);
 
 impl Slice {
-    fn new(node: &Node<'_>) -> Result<Self> {
-        let source = |name, index| ListSource::new(node, name, INPUTS_SINCE, index);
+    fn new(node: &Node<'_>, has_inputs: bool) -> Result<Self> {
+        let source = |name, index| match has_inputs {
+            true => Ok(ListSource::Input(index)),
+            false => List::attribute(node, name).map(ListSource::Fixed),
+        };
         Ok(Self([
             source("starts", 1)?,
             source("ends", 2)?,

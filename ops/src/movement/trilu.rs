@@ -5,12 +5,16 @@ use opweave_plugin::{Attr, Call, DType, Dim, Node, Operator, Port, Result, ensur
 use super::Movement;
 use super::strided::Item;
 use crate::support::cpu::Cpu;
-use crate::support::{check_scalar, infer_like_input, known_shape, onnx, shape, wide};
+use crate::support::{check_scalar, infer_like_input, known_shape, microsoft, onnx, shape, wide};
 
-pub(super) fn operator() -> Operator {
+pub(super) fn operators() -> [Operator; 2] {
+    let doc = "Keeps a triangle of each matrix, and replaces the rest by zeros.";
+    [declare(onnx("Trilu", doc).opsets(14..)), declare(microsoft("Trilu", doc))]
+}
+
+fn declare(operator: Operator) -> Operator {
     let k = "How far right of the main diagonal the last one to keep is. Without it, 0.";
-    onnx("Trilu", "Keeps a triangle of each matrix, and replaces the rest by zeros.")
-        .opsets(14..)
+    operator
         .input(Port::new("input").doc("Matrices of any type."))
         .input(Port::new("k").doc(k).types(&[DType::I64]).on_host().optional())
         .output(Port::new("output").doc("The result, in the same type and shape."))

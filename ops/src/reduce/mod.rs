@@ -5,7 +5,9 @@ mod cumulative;
 mod fold;
 mod folds;
 mod global_pool;
+mod hardmax;
 mod lines;
+pub(crate) mod norm;
 pub(crate) mod normalise;
 mod reduction;
 mod softmax;
@@ -19,6 +21,7 @@ pub(crate) fn operators() -> Vec<Operator> {
     operators.extend(softmax::operators());
     operators.extend(arg::operators());
     operators.extend(top_k::operators());
-    operators.push(cumulative::operator());
+    operators.extend(cumulative::operators());
+    operators.extend(hardmax::operators());
     operators
 }

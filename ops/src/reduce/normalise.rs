@@ -8,10 +8,10 @@ use crate::support::number::{Convert, Number};
 use crate::support::simd::{Floats, exp_of_negative, ln, load, store};
 
 /// Normalises whole blocks, given `size` and `width`, neither of which is 0.
-pub(super) type Loop<T> = fn(Level, &mut [T], usize, usize);
+pub(crate) type Loop<T> = fn(Level, &mut [T], usize, usize);
 
 /// The [`Loop`] for any float. It computes in `f64`.
-pub(super) fn plain<T: Number, const LOG: bool>(
+pub(crate) fn plain<T: Number, const LOG: bool>(
     _: Level,
     blocks: &mut [T],
     size: usize,

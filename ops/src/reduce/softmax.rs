@@ -8,7 +8,7 @@ use crate::support::number::{FLOATS, Number};
 use crate::support::{gpu, infer_like_input, onnx, shape, wide};
 
 static PTX: &str = include_str!("softmax.ptx");
-const ONE_AXIS_SINCE: i64 = 13;
+pub(super) const ONE_AXIS_SINCE: i64 = 13;
 
 pub(super) fn operators() -> impl Iterator<Item = Operator> {
     let softmax = "Takes the exponential of each element, and scales them to sum to 1.";
@@ -37,7 +37,7 @@ fn versions(name: &str, doc: &str, is_log: bool) -> [Operator; 2] {
     ]
 }
 
-fn infer(node: &Node<'_>) -> Result<()> {
+pub(super) fn infer(node: &Node<'_>) -> Result<()> {
     if let Some(input) = node.input(0)?.shape() {
         shape::axis(node.attr("axis")?, input.len())?;
     }

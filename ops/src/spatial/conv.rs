@@ -18,7 +18,8 @@ use crate::support::number::{FLOATS, Number};
 use crate::support::shape::{self, Dims, Sizes};
 use crate::support::{infer_shared_type, known_shape, onnx, run_dims, shared_type, wide};
 
-const WEIGHTS: &str = "The weights: filters, the channels of one group, and the kernel's axes.";
+pub(super) const WEIGHTS: &str =
+    "The weights: filters, the channels of one group, and the kernel's axes.";
 /// The position of the fused operator's factors among its inputs.
 pub(super) const SCALE: usize = 4;
 

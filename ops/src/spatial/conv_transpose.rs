@@ -114,7 +114,7 @@ impl ConvTranspose {
 }
 
 /// Adds to one channel of the output what all input positions contribute through one tap.
-fn add_tap<T: Number>(slides: &[Slide], mut tap: usize, part: &[T], out: &mut [T]) {
+pub(super) fn add_tap<T: Number>(slides: &[Slide], mut tap: usize, part: &[T], out: &mut [T]) {
     let (mut first, mut steps, mut axes) = ([0; 2], [1; 2], PerAxis::new());
     for slide in slides.iter().rev() {
         let shift = tap % slide.taps * slide.dilation;

@@ -1,9 +1,11 @@
 //! Operators on images, or on signals and volumes: a batch, channels, and then spatial axes.
 
+mod col2im;
 pub(crate) mod conv;
 mod conv_transpose;
 pub(crate) mod convolve;
 mod cuda;
+mod deform;
 mod pool;
 pub(crate) mod pooling;
 mod resize;
@@ -11,13 +13,20 @@ mod sampling;
 mod spread;
 #[cfg(test)]
 mod tests;
+mod unpool;
 pub(crate) mod window;
 mod winograd;
 
 use opweave_plugin::Operator;
 
 pub(crate) fn operators() -> Vec<Operator> {
-    let mut operators = vec![conv::operator(), conv_transpose::operator()];
+    let mut operators = vec![
+        col2im::operator(),
+        conv::operator(),
+        conv_transpose::operator(),
+        deform::operator(),
+        unpool::operator(),
+    ];
     operators.extend(pool::operators());
     operators.extend(resize::operators());
     operators

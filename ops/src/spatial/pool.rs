@@ -1,19 +1,21 @@
-//! `MaxPool` and `AveragePool`.
+//! `MaxPool`, `AveragePool` and `LpPool`.
 
 use opweave_plugin::{Attr, Call, DType, Dim, Kernel, Node, Operator, Port, Result};
 
 use super::window::{self, Slide, Slides, Window};
 use super::{cuda, pooling};
+use crate::reduce::norm::Norm;
 use crate::support::cpu::Cpu;
 use crate::support::number::{FLOATS, Number};
-use crate::support::onnx;
 use crate::support::shape::{self, Dims, Sizes};
 use crate::support::wide::{self, with_float};
+use crate::support::{gpu, onnx};
 
 const CEIL_MODE_SINCE: i64 = 10;
+const DILATED_NORM_SINCE: i64 = 18;
 const DILATED_AVERAGE_SINCE: i64 = 19;
 
-pub(super) fn operators() -> [Operator; 5] {
+pub(super) fn operators() -> [Operator; 7] {
     let max = |has_dilations| {
         let doc = "Takes the greatest element of each window. NaN wins.";
         let indices = "The offset in `X` of each element of `Y`.";
@@ -28,14 +30,25 @@ pub(super) fn operators() -> [Operator; 5] {
         declare("AveragePool", "Takes the mean of each window.", FLOATS, has_dilations, Pool::mean)
             .attr(Attr::new::<bool>("count_include_pad").doc(counts).default(false))
     };
+    let norm = |is_new: bool| {
+        let new = move |node: &Node<'_>| {
+            let window = Window::of_pool(node, is_new, is_new && node.attr("ceil_mode")?)?;
+            Ok(Pool { window, kind: Kind::Norm(Norm::new(node)?) })
+        };
+        (ports("LpPool", "Takes the p-norm of each window.", FLOATS, is_new).attr(Norm::attr()))
+            .infer(move |node| new(node)?.infer(node))
+            .cpu(new)
+    };
     let ceil_mode = "Whether a last window that overhangs the padding counts.";
     let ceil_mode = Attr::new::<bool>("ceil_mode").doc(ceil_mode).default(false);
     [
-        max(false).opsets(8..CEIL_MODE_SINCE),
+        max(false).opsets(..CEIL_MODE_SINCE),
         max(true).opsets(CEIL_MODE_SINCE..).attr(ceil_mode.clone()),
         average(false).opsets(7..CEIL_MODE_SINCE),
         average(false).opsets(CEIL_MODE_SINCE..DILATED_AVERAGE_SINCE).attr(ceil_mode.clone()),
-        average(true).opsets(DILATED_AVERAGE_SINCE..).attr(ceil_mode),
+        average(true).opsets(DILATED_AVERAGE_SINCE..).attr(ceil_mode.clone()),
+        norm(false).opsets(2..DILATED_NORM_SINCE),
+        norm(true).opsets(DILATED_NORM_SINCE..).attr(ceil_mode),
     ]
 }
 
@@ -51,18 +64,23 @@ fn declare(
         let window = Window::of_pool(node, has_dilations, rounds_up)?;
         Ok(Pool { window, kind: kind(node)? })
     };
-    window::declare(onnx(name, doc), has_dilations)
-        .input(Port::new("X").doc("A batch, channels and spatial axes.").types(types))
-        .output(Port::new("Y").doc("An element for each window of each channel.").types(types))
-        .attr(Attr::new::<Vec<i64>>("kernel_shape").doc("The taps on each spatial axis."))
+    ports(name, doc, types, has_dilations)
         .infer(move |node| new(node)?.infer(node))
         .cpu(new)
         .cuda(move |node| new(node)?.on_cuda(node))
 }
 
+fn ports(name: &str, doc: &str, types: &[DType], has_dilations: bool) -> Operator {
+    window::declare(onnx(name, doc), has_dilations)
+        .input(Port::new("X").doc("A batch, channels and spatial axes.").types(types))
+        .output(Port::new("Y").doc("An element for each window of each channel.").types(types))
+        .attr(Attr::new::<Vec<i64>>("kernel_shape").doc("The taps on each spatial axis."))
+}
+
 enum Kind {
     Max { is_column_major: bool },
     Mean { counts_padding: bool },
+    Norm(Norm),
 }
 
 struct Pool {
@@ -106,6 +124,7 @@ impl Pool {
         let function = match self.kind {
             Kind::Max { .. } => ("MaxPool", false),
             Kind::Mean { counts_padding } => ("AveragePool", counts_padding),
+            Kind::Norm(_) => return Err(gpu::takes_only("maxima and means")),
         };
         Ok(move |call: &Call<'_>| {
             let (shape, slides) = self.geometry(call)?;
@@ -121,6 +140,7 @@ impl Pool {
             Kind::Mean { counts_padding } => {
                 pooling::mean(cpu, &slides, counts_padding, input, out)
             }
+            Kind::Norm(norm) => pooling::norm(cpu, &slides, norm, input, out),
         })?;
         if let (Kind::Max { is_column_major }, 2) = (&self.kind, call.num_outputs()) {
             let indices = call.output(1, &shape)?;

@@ -5,6 +5,7 @@ use opweave_plugin::Result;
 
 use super::spread::{SLACK, Spread};
 use super::window::{self, Slide};
+use crate::reduce::norm::Norm;
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 use crate::support::shape::PerAxis;
@@ -49,6 +50,21 @@ pub(crate) fn mean<T: Number>(
         for (sum, &count) in sums.iter_mut().zip(&*counts) {
             *sum = sum.div(count).unwrap_or_default();
         }
+    })
+}
+
+/// Takes the p-norm of each window.
+pub(super) fn norm<T: Number>(
+    cpu: Cpu<'_>,
+    slides: &[Slide],
+    norm: Norm,
+    input: &[T],
+    out: &mut [T],
+) -> Result<()> {
+    let powers = cpu.scratch(input.len())?;
+    powers.iter_mut().zip(input).for_each(|(power, &x)| *power = norm.power(x));
+    fold(cpu, slides, powers, out, T::default(), T::add, &|sums| {
+        sums.iter_mut().for_each(|sum| *sum = norm.root(*sum));
     })
 }
 

@@ -1,4 +1,4 @@
-//! `Resize`. It interpolates along one axis at a time.
+//! `Resize`, and `Upsample`, which came before it. They interpolate along one axis at a time.
 
 use opweave_plugin::{
     Attr, Call, DType, Dim, Error, Example, Kernel, Node, Operator, Port, Result, TensorRef, ensure,
@@ -12,16 +12,18 @@ use crate::support::number::{Convert, FLOATS, Number};
 use crate::support::shape::{self, Dims, PerAxis, Sizes};
 use crate::support::{choice, onnx, wide};
 
+const SCALES_INPUT_SINCE: i64 = 9;
+const RENAMED_SINCE: i64 = 10;
 const SIZES_SINCE: i64 = 11;
 const AXES_SINCE: i64 = 18;
 
-pub(super) fn operators() -> [Operator; 3] {
+pub(super) fn operators() -> [Operator; 5] {
     let text = |name, doc, default| Attr::new::<String>(name).doc(doc).default(default);
     let flag = |name, doc| Attr::new::<bool>(name).doc(doc).default(false);
     let number = |name, doc, default| Attr::new::<f64>(name).doc(doc).default(default);
     let scales = Port::new("scales").doc("A factor for each axis.").types(&[DType::F32]).on_host();
-    let operator = || {
-        onnx("Resize", "Changes the sizes of axes by sampling. Integers are rounded.")
+    let operator = |name| {
+        onnx(name, "Changes the sizes of axes by sampling. Integers are rounded.")
             .costly()
             .input(Port::new("X").doc("A tensor of numbers, or for `nearest` of any type."))
             .output(Port::new("Y").doc("The result, with the same rank."))
@@ -30,13 +32,15 @@ pub(super) fn operators() -> [Operator; 3] {
             .cpu(Resize::new)
     };
     let example = Example::new().input([1, 2]).output([1, 1, 2, 2]);
+    let with_scales =
+        |name| operator(name).input(scales.clone()).example(example.clone().input([2.0_f32]));
     let with_sizes = || {
         let roi =
             "For `tf_crop_and_resize`, the start on each axis and then the end, as fractions.";
         let coordinates = "How a position in the output becomes one in the input.";
         let outside = "Whether positions outside the input have no weight.";
         let rounding = "`round_prefer_floor`, `round_prefer_ceil`, `floor` or `ceil`.";
-        operator()
+        operator("Resize")
             .input(Port::new("roi").doc(roi).types(FLOATS).on_host().optional())
             .input(scales.clone().optional())
             .input(list_port("sizes", "A size for each axis, in place of `scales`.").optional())
@@ -51,10 +55,11 @@ pub(super) fn operators() -> [Operator; 3] {
     let aspect =
         "`stretch`, or one factor for all axes: `not_larger` or `not_smaller` than `sizes`.";
     [
-        operator()
-            .opsets(10..SIZES_SINCE)
-            .input(scales.clone())
-            .example(example.clone().input([2.0_f32])),
+        (operator("Upsample").opsets(7..SCALES_INPUT_SINCE))
+            .attr(Attr::new::<Vec<f32>>("scales").doc("A factor for each axis."))
+            .example(example.clone().attr("scales", [2.0])),
+        with_scales("Upsample").opsets(SCALES_INPUT_SINCE..RENAMED_SINCE),
+        with_scales("Resize").opsets(RENAMED_SINCE..SIZES_SINCE),
         with_sizes().opsets(SIZES_SINCE..AXES_SINCE),
         (with_sizes().opsets(AXES_SINCE..))
             .attr(flag("antialias", "Whether shrinking averages over all that it drops."))
@@ -84,6 +89,8 @@ struct Resize {
     /// Chooses one factor for all axes.
     keeps_aspect: Option<fn(f64, f64) -> f64>,
     scales_input: usize,
+    /// The attribute of the oldest version.
+    scales: Vec<f32>,
 }
 
 impl Resize {
@@ -102,6 +109,7 @@ impl Resize {
             axes: List::Omitted,
             keeps_aspect: None,
             scales_input: 1,
+            scales: if node.opset() < SCALES_INPUT_SINCE { node.attr("scales")? } else { vec![] },
         };
         if node.opset() >= SIZES_SINCE {
             let roundings = [
@@ -149,7 +157,7 @@ impl Resize {
         scales: Option<TensorRef<'_>>,
         sizes: Option<TensorRef<'_>>,
     ) -> Result<(Dims, PerAxis<f64>)> {
-        let scales = scales.map_or(Ok(&[][..]), |scales| scales.data::<f32>())?;
+        let scales = scales.map_or(Ok(&self.scales[..]), |scales| scales.data::<f32>())?;
         let sizes = sizes.map_or(Ok(&[][..]), |sizes| sizes.data::<i64>())?;
         let axes = self.axes.axes(x.len())?.unwrap_or_default();
         ensure!(

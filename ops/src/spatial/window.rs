@@ -10,12 +10,17 @@ const LIMIT: i64 = i32::MAX as i64;
 
 /// Adds the attributes that every operator with a window has, but for `kernel_shape`.
 pub(crate) fn declare(operator: Operator, has_dilations: bool) -> Operator {
-    let list = |name, doc| Attr::new::<Option<Vec<i64>>>(name).doc(doc);
     let auto_pad = "`NOTSET` uses `pads`, and `VALID` none. `SAME_UPPER` and `SAME_LOWER` pad so \
                     that only strides change sizes, with an odd element at the end or the start.";
+    let auto_pad = Attr::new::<String>("auto_pad").doc(auto_pad).default("NOTSET");
+    declare_distances(operator.attr(auto_pad), has_dilations)
+}
+
+/// The same without `auto_pad`.
+pub(super) fn declare_distances(operator: Operator, has_dilations: bool) -> Operator {
+    let list = |name, doc| Attr::new::<Option<Vec<i64>>>(name).doc(doc);
     let operator = operator
         .costly()
-        .attr(Attr::new::<String>("auto_pad").doc(auto_pad).default("NOTSET"))
         .attr(list("pads", "The padding before each spatial axis, and then after each."))
         .attr(list("strides", "The distance between windows on each axis. Without it, 1."));
     match has_dilations {
@@ -66,6 +71,23 @@ impl Window {
         Ok(Self { rounds_up, ..Self::read(node, has_dilations, true)? })
     }
 
+    /// For an operator without `auto_pad`.
+    pub(super) fn explicit(
+        node: &Node<'_>,
+        kernel: Option<Vec<usize>>,
+        has_dilations: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            kernel,
+            strides: sizes(node, "strides", 1)?,
+            dilations: if has_dilations { sizes(node, "dilations", 1)? } else { None },
+            pads: sizes(node, "pads", 0)?,
+            padding: Padding::Given,
+            rounds_up: false,
+            is_pool: false,
+        })
+    }
+
     fn read(node: &Node<'_>, has_dilations: bool, is_pool: bool) -> Result<Self> {
         let paddings = [
             ("NOTSET", Padding::Given),
@@ -76,18 +98,11 @@ impl Window {
         // Some exporters write an empty string for the default.
         let is_unset = node.attr::<String>("auto_pad")?.is_empty();
         let padding = if is_unset { Padding::Given } else { choice(node, "auto_pad", &paddings)? };
-        let pads = sizes(node, "pads", 0)?.filter(|_| !is_pool || padding == Padding::Given);
+        let given = Self::explicit(node, sizes(node, "kernel_shape", 1)?, has_dilations)?;
+        let pads = given.pads.filter(|_| !is_pool || padding == Padding::Given);
         let has_pads = pads.iter().flatten().any(|&pad| pad != 0);
         ensure!(padding == Padding::Given || !has_pads, "`pads` and `auto_pad` exclude each other");
-        Ok(Self {
-            kernel: sizes(node, "kernel_shape", 1)?,
-            strides: sizes(node, "strides", 1)?,
-            dilations: if has_dilations { sizes(node, "dilations", 1)? } else { None },
-            pads,
-            padding,
-            rounds_up: false,
-            is_pool,
-        })
+        Ok(Self { pads, padding, is_pool, ..given })
     }
 
     /// Whether both the windows and their taps are neighbours.

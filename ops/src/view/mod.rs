@@ -41,7 +41,12 @@ impl View {
         output: &str,
         new: fn(&Node<'_>) -> Result<Self>,
     ) -> Operator {
-        onnx(name, doc)
+        Self::declare(onnx(name, doc), output, new)
+    }
+
+    /// The same in any domain.
+    fn declare(operator: Operator, output: &str, new: fn(&Node<'_>) -> Result<Self>) -> Operator {
+        operator
             .input(Port::new("data").doc("A tensor of any type.").copied())
             .output(Port::new(output).doc("The same elements, without a copy.").view())
             .infer(move |node| new(node)?.infer(node))
