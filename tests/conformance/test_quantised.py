@@ -66,6 +66,8 @@ def test_narrow_casts(to, saturate):
     x = np.arange(1 << 16, dtype=np.uint16)[::8].view("e").astype("f")
     x = x[x > 0] if to == TensorProto.FLOAT8E8M0 else x
     x = x[np.isfinite(x)] if to in (21, 22, 25, 26) else x
+    # Without saturation, ONNX Runtime departs from the standard just beyond these two ranges.
+    x = x[~((abs(x) >= 480) & (abs(x) < 496) | (abs(x) >= 61440) & np.isfinite(x))]
     nodes = [node("Cast", ["x"], ["q"], to=to, saturate=saturate), node("Cast", ["q"], ["y"], to=1)]
     agree_as_weights(nodes, {"x": x}, {}, opset=25, rtol=0, atol=0)
 
@@ -137,7 +139,8 @@ def test_n_bits(bits, k, block):
     if bits == 4:
         order = rng.integers(0, blocks, k, "i")
         agree(MS + "MatMulNBits", *operands, floats(n, blocks) + 8, **sizes)
-        agree(MS + "MatMulNBits", *operands, packed, order, **sizes)
+        agree(MS + "MatMulNBits", *operands, None, order, **sizes)
+        agree(MS + "MatMulNBits", *operands, floats(n, blocks) + 8, order, **sizes)
         halves = a.astype("e"), b, scales(n, blocks, dtype="e")
         agree(MS + "MatMulNBits", *halves, **sizes | {"rtol": 1e-2, "atol": 1e-2})
 

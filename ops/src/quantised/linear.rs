@@ -58,7 +58,7 @@ fn quantise(start: fn(&str, &str) -> Operator, version: i64) -> Operator {
     let attrs = [
         (SATURATE_SINCE, Attr::new::<bool>("saturate").doc(saturate).default(true)),
         (BLOCKS_SINCE, type_attr("output_dtype", "The output's type")),
-        (PRECISION_SINCE, type_attr("precision", "The type to divide in, in place of `f32`")),
+        (PRECISION_SINCE, type_attr("precision", "The type to divide in, in place of the scale's")),
     ];
     rule::implement(declare(operator, version, attrs), move |node| {
         let precision = read_type(node, "precision", version >= PRECISION_SINCE, SCALES)?;
@@ -66,7 +66,7 @@ fn quantise(start: fn(&str, &str) -> Operator, version: i64) -> Operator {
             grouping: grouping(node, version)?,
             saturates: version < SATURATE_SINCE || node.attr("saturate")?,
             dtype: read_type(node, "output_dtype", version >= BLOCKS_SINCE, TARGETS)?,
-            precision: precision.unwrap_or(DType::F32),
+            precision: precision.or((version < PRECISION_SINCE).then_some(DType::F32)),
         })
     })
 }
@@ -124,12 +124,13 @@ struct Quantise {
     grouping: Grouping,
     saturates: bool,
     dtype: Option<DType>,
-    precision: DType,
+    /// `None` is that of the scale. Earlier versions divide in `f32`, as ONNX Runtime does.
+    precision: Option<DType>,
 }
 
 impl Quantise {
-    fn divide(&self, level: Level, x: &mut [f32], scales: &[f32]) {
-        let round: fn(f32) -> f32 = match self.precision {
+    fn divide(level: Level, precision: DType, x: &mut [f32], scales: &[f32]) {
+        let round: fn(f32) -> f32 = match precision {
             DType::F16 => |x| f16::from_f32(x).into(),
             DType::BF16 => |x| bf16::from_f32(x).into(),
             _ => {
@@ -175,6 +176,7 @@ impl Rule for Quantise {
     fn compute(&self, call: &Call<'_>, dtype: DType, shape: &[usize]) -> Result<()> {
         let (cpu, parameters) = (Cpu::of(call), Parameters::new(call, self.grouping, INPUTS)?);
         let (level, x, size) = (cpu.level, Elements::of(call.input(0)?)?, dtype.size());
+        let precision = self.precision.unwrap_or(parameters.scales.dtype);
         cpu.split(rule::output_bytes(call, dtype, shape)?, 64, 4, &|start, out| {
             let (start, mut buffer) = (start / size, [0.0; RUN]);
             parameters.each_run(
@@ -183,7 +185,7 @@ impl Rule for Quantise {
                 &mut |run, scales, zeros| {
                     let quotients = &mut buffer[..run.len()];
                     x.read(level, run.start, quotients);
-                    self.divide(level, quotients, scales);
+                    Self::divide(level, precision, quotients, scales);
                     self.store(
                         level,
                         quotients,

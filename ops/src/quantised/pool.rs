@@ -87,13 +87,10 @@ impl Rule for Pool {
         };
         let (floats, means) = (call.scratch(x.len())?, call.scratch(out.len())?);
         floats.iter_mut().zip(x).for_each(|(to, &byte)| *to = from.decode(byte));
-        pooling::mean(
-            cpu,
-            &window.slides(&sizes, kernel(window))?,
-            *counts_padding,
-            floats,
-            means,
-        )?;
+        let mut slides = window.slides(&sizes, kernel(window))?;
+        // Unlike in `AveragePool`, the overhang of a last window counts as padding.
+        slides.iter_mut().for_each(|slide| slide.pads[1] += slide.stride);
+        pooling::mean(cpu, &slides, *counts_padding, floats, means)?;
         let encode = |out: &mut [u8]| {
             out.iter_mut().zip(&*means).for_each(|(out, &mean)| *out = to.encode(mean));
         };
