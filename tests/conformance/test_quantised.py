@@ -152,7 +152,7 @@ def test_bnb4(kind):
 
 
 def test_gather():
-    indices = np.array([[4, -1], [0, 2]])
+    indices = np.array([[4, -1], [0, 9]])
     for bits in 2, 4, 8:
         operands = codes(U8, 5, 2, 6 * bits), indices, scales(5, 2, 3)
         attributes = {"bits": bits, "block_size": 16, "quantize_axis": 2}
@@ -192,6 +192,7 @@ def test_pools(dtype, last):
     agree(MS + "QLinearGlobalAveragePool", *operands, channels_last=last)
     for counts, ceil in (0, 0), (0, 1), (1, 0), (1, 1):
         window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}
+        agree(MS + "NhwcMaxPool", operands[0], ceil_mode=ceil, **window)
         window |= {"count_include_pad": counts, "ceil_mode": ceil}
         agree(MS + "QLinearAveragePool", *operands, channels_last=last, **window)
 

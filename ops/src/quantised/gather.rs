@@ -92,7 +92,6 @@ impl Gather {
         let Some(scales) = inputs.shape(SCALE) else { return Ok(data) };
         let mut wanted = data.clone();
         wanted[axis] = groups::blocks(data[axis], self.block(data[axis].size().unwrap_or(1)));
-        // A size that is not known may turn out to be 1.
         let fits = |(at, (&found, &wanted)): (usize, (&Dim, &Dim))| {
             shape::unify(found, wanted).is_some() || at != axis && found.size() == Some(1)
         };
@@ -176,14 +175,18 @@ impl Rule for Gather {
         let (cpu, (data, sizes, parameters)) = (Cpu::of(call), self.operands(call)?);
         let (axis, indices) = (shape::axis(self.axis, sizes.len())?, wide::input::<i64>(call, 1)?);
         let (level, size, width) = (cpu.level, sizes[axis], sizes[axis + 1..].iter().product());
-        for &index in indices {
+        // As in ONNX Runtime, which defines `GatherBlockQuantized`, other indices give zeros there.
+        for &index in indices.iter().filter(|_| self.bits.is_none()) {
             let fits = shape::wrap(index, size).is_some();
             ensure!(fits, "index {index} is out of range for axis {axis} of {sizes:?}");
         }
         rule::output_floats(call, dtype, shape, &|out| {
             cpu.split(out, width, 8, &|start, out| {
                 for (slice, out) in (start / width..).zip(out.chunks_exact_mut(width)) {
-                    let index = shape::wrap(indices[slice % indices.len()], size).unwrap_or(0);
+                    let Some(index) = shape::wrap(indices[slice % indices.len()], size) else {
+                        out.fill(0.0);
+                        continue;
+                    };
                     let first = (slice / indices.len() * size + index) * width;
                     parameters.dequantise(level, data, first, out);
                 }

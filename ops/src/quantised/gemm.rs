@@ -2,7 +2,7 @@
 //!
 //! For other families: make [`Weights`] in the kernel's constructor. In a call, take its
 //! [`matrices`](Weights::matrices) once, [`quantise`] the floats on the left if need be, and then
-//! [`multiply`] or [`multiply_scaled`]. These three take no scratch memory, so they can be called in
+//! [`multiply_scaled`], or [`multiply_rows`] for other results. These take no scratch memory, so they can be called in
 //! a loop, or by a task that has only its own thread.
 //!
 //! A task widens a few rows, which stay in the second cache, and runs [panels](super::tile) past them.
@@ -116,22 +116,8 @@ pub(crate) fn zero_points<'c>(call: &'c Call<'_>, input: usize) -> Result<&'c [i
     Ok(wide::optional(call, input)?.unwrap_or_default())
 }
 
-/// Writes `(a - a.zeros) · (b - b_zeros)` to `out`, whose length decides the number of rows. There is
-/// no zero point for `b`, one for all columns, or one for each.
-#[allow(dead_code, reason = "the operators of this family choose their own ending")]
-pub(crate) fn multiply(
-    cpu: Cpu<'_>,
-    a: Rows<'_>,
-    b: Matrix<'_>,
-    b_zeros: &[i32],
-    out: &mut [i32],
-) -> Result<()> {
-    multiply_rows(cpu, a, b, b_zeros, &Ending::PLAIN, out)
-}
-
-/// Like [`multiply`], times `a_scale` and a scale for all columns or for each, plus a bias for each
-/// column unless `bias` is empty.
-#[allow(dead_code, reason = "as above")]
+/// Writes `(a - a.zeros) · (b - b_zeros)` times the scales to `out`, whose length decides the number of
+/// rows, and adds a bias. A list for `b` is empty, or has one item for all columns, or one for each.
 pub(crate) fn multiply_scaled(
     cpu: Cpu<'_>,
     (a, a_scale): (Rows<'_>, f32),
@@ -144,6 +130,7 @@ pub(crate) fn multiply_scaled(
     multiply_rows(cpu, a, b, b_zeros, &ending, out)
 }
 
+/// The same with any ending. With [`Ending::PLAIN`], `i32` results are the sums.
 pub(super) fn multiply_rows<T: Finished>(
     cpu: Cpu<'_>,
     Rows { bytes, is_signed, zeros }: Rows<'_>,
@@ -257,14 +244,14 @@ impl Product<'_> {
         let shift = if self.b.is_signed { 0 } else { 128 };
         for (place, column) in columns.step_by(PANEL).enumerate() {
             let (panel, rest) = lines[column / PANEL * (quads + 1)..].split_at(quads);
-            let mut products = [[0; PANEL]; TASK_ROWS];
-            for (index, tile) in products[..rows].chunks_mut(MAX_ROWS).enumerate() {
+            let products = &mut room.products[..rows];
+            for (index, tile) in products.chunks_mut(MAX_ROWS).enumerate() {
                 tile::multiply(level, &room.quads[index * MAX_ROWS * quads..], panel, tile);
             }
             let b_zeros = ending::part::<_, PANEL>(self.b_zeros, column, 0).map(|z| z - shift);
             let b_sums = tile::column_sums(&rest[0]);
             dispatch!(level, _ => {
-                let each = room.sums.iter_mut().zip(&room.rows).zip(&products[..rows]);
+                let each = room.sums.iter_mut().zip(&room.rows).zip(&*products);
                 for ((sums, &(a_zero, a_sum)), products) in each {
                     for (j, sum) in sums.as_chunks_mut::<PANEL>().0[place].iter_mut().enumerate() {
                         *sum = (products[j].wrapping_sub(a_zero.wrapping_mul(b_sums[j])))
@@ -282,13 +269,15 @@ struct Room {
     quads: Vec<Quad>,
     /// Each row's zero point, and the sum of its elements less that.
     rows: [(i32, i32); TASK_ROWS],
+    products: Vec<[i32; PANEL]>,
     sums: Vec<[i32; STRIP]>,
 }
 
 impl Room {
     fn new(rows: usize, quads: usize) -> Self {
         let (bytes, sums) = (vec![0; 4 * quads], vec![[0; STRIP]; rows]);
-        Self { bytes, quads: vec![[0; 2]; rows * quads], rows: [(0, 0); _], sums }
+        let products = vec![[0; PANEL]; rows];
+        Self { bytes, quads: vec![[0; 2]; rows * quads], rows: [(0, 0); _], products, sums }
     }
 }
 
@@ -341,10 +330,10 @@ mod tests {
             let mut packed = vec![1; tile::packed_len(k, n)];
             tile::pack(&b, is_signed, [k, n], &|i| i * n, 1, &mut packed);
             let rows = Rows { bytes: &a, is_signed: a_is_signed, zeros: &y };
+            let b = Matrix { packed: &packed, k, n, is_signed };
             for cpu in cpus() {
                 let mut out = vec![i32::MIN; m * n];
-                multiply(cpu, rows, Matrix { packed: &packed, k, n, is_signed }, &z, &mut out)
-                    .unwrap();
+                multiply_rows(cpu, rows, b, &z, &Ending::PLAIN, &mut out).unwrap();
                 assert!(out == expected, "{m} by {k} by {n} with {:?}", cpu.level);
             }
         }

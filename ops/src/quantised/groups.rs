@@ -178,6 +178,8 @@ impl<'a> Elements<'a> {
     }
 }
 
+type Visit<'a> = dyn FnMut(Range<usize>, &[f32], &[f32]) + 'a;
+
 /// The scales and zero points of a tensor.
 pub(super) struct Parameters<'a> {
     pub(super) groups: Groups,
@@ -200,12 +202,7 @@ impl<'a> Parameters<'a> {
     }
 
     /// Calls `visit` with runs that cover `elements`, and the scale and zero point of each element.
-    pub(super) fn each_run(
-        &self,
-        level: Level,
-        elements: Range<usize>,
-        visit: &mut dyn FnMut(Range<usize>, &[f32], &[f32]),
-    ) {
+    pub(super) fn each_run(&self, level: Level, elements: Range<usize>, visit: &mut Visit<'_>) {
         let (mut start, mut both) = (elements.start, [[0.0; RUN], [self.zero; RUN]]);
         while start < elements.end {
             let run = self.groups.run(start, elements.end);

@@ -1,7 +1,8 @@
-//! `QLinearAveragePool` and `QLinearGlobalAveragePool`.
+//! `QLinearAveragePool`, `QLinearGlobalAveragePool` and `NhwcMaxPool`.
 
 use opweave_plugin::{Attr, Call, DType, Dim, Example, Node, Operator, Result, ensure};
 
+use super::bytes;
 use super::conv::{channels_first, channels_last_attr, signal, with_channels_first};
 use super::convolve::{transpose, transpose_into};
 use super::elementwise::{check_one_operand, one_operand, parameters};
@@ -9,25 +10,39 @@ use super::rule::{self, Affine, Facts, Inputs, Rule};
 use crate::spatial::pooling;
 use crate::spatial::window::{self, Window};
 use crate::support::cpu::Cpu;
+use crate::support::microsoft;
 use crate::support::shape::{self, Dims};
 
-pub(super) fn operators() -> [Operator; 2] {
+pub(super) fn operators() -> [Operator; 3] {
     let start = |name, doc, example: Example| {
         one_operand(name, doc, "A batch, channels and spatial axes.")
             .attr(channels_last_attr())
             .example(parameters(parameters(example.input(signal()))))
     };
     let flag = |name, doc| Attr::new::<bool>(name).doc(doc).default(false);
-    let example = Example::new().attr("kernel_shape", [2]);
-    let local = start("QLinearAveragePool", "`AveragePool` of a quantised tensor.", example)
-        .attr(Attr::new::<Vec<i64>>("kernel_shape").doc("The taps on each spatial axis."))
-        .attr(flag("ceil_mode", "Whether a last window that overhangs the padding counts."))
-        .attr(flag("count_include_pad", "Whether the padding counts as zeros."));
+    let example = Example::new().attr("kernel_shape", [1]);
+    let with_window = |operator: Operator| {
+        operator
+            .attr(Attr::new::<Vec<i64>>("kernel_shape").doc("The taps on each spatial axis."))
+            .attr(flag("ceil_mode", "Whether a last window that overhangs the padding counts."))
+    };
+    let max = with_window(microsoft("NhwcMaxPool", "`MaxPool` with the channels last."))
+        .input(bytes("x", "A batch, spatial axes and channels."))
+        .output(bytes("y", "The greatest element of each window of each channel."))
+        .example(example.clone().input(signal()));
+    let local = start("QLinearAveragePool", "`AveragePool` of a quantised tensor.", example);
+    let local =
+        with_window(local).attr(flag("count_include_pad", "Whether the padding counts as zeros."));
     let doc = "`GlobalAveragePool` of a quantised tensor.";
     [
         rule::implement(window::declare(local, false), |node| {
             let window = Window::of_pool(node, false, node.attr("ceil_mode")?)?;
-            Pool::new(node, Some((window, node.attr("count_include_pad")?)))
+            let kind = Kind::Mean { counts_padding: node.attr("count_include_pad")? };
+            Pool::new(node, Some((window, kind)))
+        }),
+        rule::implement(window::declare(max, true), |node| {
+            let window = Window::of_pool(node, true, node.attr("ceil_mode")?)?;
+            Ok(Pool { window: Some((window, Kind::Max)), has_channels_last: true })
         }),
         rule::implement(start("QLinearGlobalAveragePool", doc, Example::new()), |node| {
             Pool::new(node, None)
@@ -35,14 +50,22 @@ pub(super) fn operators() -> [Operator; 2] {
     ]
 }
 
+enum Kind {
+    /// It has no scales or zero points, which then read as 1 and 0.
+    Max,
+    Mean {
+        counts_padding: bool,
+    },
+}
+
 struct Pool {
-    /// With whether its padding counts. A global pool has none.
-    window: Option<(Window, bool)>,
+    /// A global pool has none.
+    window: Option<(Window, Kind)>,
     has_channels_last: bool,
 }
 
 impl Pool {
-    fn new(node: &Node<'_>, window: Option<(Window, bool)>) -> Result<Self> {
+    fn new(node: &Node<'_>, window: Option<(Window, Kind)>) -> Result<Self> {
         Ok(Self { window, has_channels_last: node.attr("channels_last")? })
     }
 
@@ -74,7 +97,7 @@ impl Rule for Pool {
         if self.has_channels_last {
             x = transpose(cpu, x, pixels, channels)?;
         }
-        let Some((window, counts_padding)) = &self.window else {
+        let Some((window, kind)) = &self.window else {
             let factor = from.scale / (to.scale * pixels as f32);
             return cpu.split(out, 1, pixels, &|start, out| {
                 for (plane, out) in (start..).zip(out) {
@@ -85,14 +108,18 @@ impl Rule for Pool {
                 Ok(())
             });
         };
-        let (floats, means) = (call.scratch(x.len())?, call.scratch(out.len())?);
+        let (floats, pooled) = (call.scratch(x.len())?, call.scratch(out.len())?);
         floats.iter_mut().zip(x).for_each(|(to, &byte)| *to = from.decode(byte));
         let mut slides = window.slides(&sizes, kernel(window))?;
-        // Unlike in `AveragePool`, the overhang of a last window counts as padding.
-        slides.iter_mut().for_each(|slide| slide.pads[1] += slide.stride);
-        pooling::mean(cpu, &slides, *counts_padding, floats, means)?;
+        if let Kind::Mean { counts_padding } = *kind {
+            // Unlike in `AveragePool`, the overhang of a last window counts as padding.
+            slides.iter_mut().for_each(|slide| slide.pads[1] += slide.stride);
+            pooling::mean(cpu, &slides, counts_padding, floats, pooled)?;
+        } else {
+            pooling::max(cpu, &slides, floats, pooled)?;
+        }
         let encode = |out: &mut [u8]| {
-            out.iter_mut().zip(&*means).for_each(|(out, &mean)| *out = to.encode(mean));
+            out.iter_mut().zip(&*pooled).for_each(|(out, &x)| *out = to.encode(x));
         };
         if !self.has_channels_last {
             encode(out);

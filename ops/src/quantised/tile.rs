@@ -115,7 +115,7 @@ mod avx2 {
             for (at, line) in panel.iter().enumerate() {
                 // SAFETY: a line has the size of two vectors, and any bytes are a vector.
                 let line = unsafe { line.as_ptr().cast::<[__m256i; 2]>().read_unaligned() };
-                for half in 0..2 {
+                for half in [0, 1] {
                     let [left, right] = match half {
                         0 => [_mm256_slli_epi16::<8>(line[0]), _mm256_slli_epi16::<8>(line[1])],
                         _ => line,

@@ -15,7 +15,7 @@ use crate::support::walk::{Axis, Walk};
 const MOST_SPREAD_TAPS: usize = 4096;
 
 /// Takes the greatest element of each window.
-pub(super) fn max<T: Number>(
+pub(crate) fn max<T: Number>(
     cpu: Cpu<'_>,
     slides: &[Slide],
     input: &[T],

@@ -7,7 +7,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Segment, Step};
+use super::{Segment, Source, Step};
 
 /// What segmenting needs to know of a step.
 struct Task {
@@ -30,7 +30,8 @@ struct Chain {
     has_waited_for: HashMap<usize, usize>,
 }
 
-pub(super) fn segments(steps: &[Step], needs: Vec<Vec<usize>>) -> Vec<Segment> {
+pub(super) fn segments(steps: &[Step], mut needs: Vec<Vec<usize>>) -> Vec<Segment> {
+    hold_back(steps, &mut needs);
     let tasks = steps.iter().zip(needs).map(|(step, needs)| Task {
         needs,
         may_block: step.may_block(),
@@ -40,6 +41,24 @@ pub(super) fn segments(steps: &[Step], needs: Vec<Vec<usize>>) -> Vec<Segment> {
         fills_the_pool: step.fills_the_pool,
     });
     group(tasks.collect())
+}
+
+/// Has a step that computes from constants alone wait for the last other input of its first reader.
+/// Otherwise a run could begin by dequantising all of its weights.
+fn hold_back(steps: &[Step], needs: &mut [Vec<usize>]) {
+    let (mut is_fixed, mut first_reader) = (vec![false; steps.len()], vec![None; steps.len()]);
+    for (at, step) in steps.iter().enumerate() {
+        let slots = step.inputs.iter().filter(|input| matches!(input, Source::Slot(_))).count();
+        is_fixed[at] = step.only_computes()
+            && slots == needs[at].len()
+            && needs[at].iter().all(|&need| is_fixed[need]);
+        needs[at].iter().for_each(|&need| _ = first_reader[need].get_or_insert(at));
+    }
+    for at in (0..steps.len()).rev().filter(|&at| is_fixed[at] && !steps[at].is_light) {
+        let theirs = first_reader[at].iter().flat_map(|&reader| &needs[reader]).copied();
+        let latest = theirs.filter(|&need| need < at && !is_fixed[need]).max();
+        needs[at].extend(latest);
+    }
 }
 
 /// Makes the steps of each region that has a pool-filling one run in their order.
