@@ -27,8 +27,8 @@ pub(super) fn operator() -> Operator {
             node.infer_output(0, infer_shared_type(node)?, Some(&output_shape(a, b)?))
         })
         .cpu(|node| {
-            let takes_root = takes_root(node)?;
-            Ok(move |call: &Call<'_>| with_float!(shared_type(call)?, T => run::<T>(call, takes_root)))
+            let root = takes_root(node)?;
+            Ok(move |call: &Call<'_>| with_float!(shared_type(call)?, T => run::<T>(call, root)))
         })
 }
 

@@ -101,7 +101,8 @@ impl Kernel for Imputer {
         match &self.values {
             Items::Ints(_, values) => impute(call, self.missing.1, values),
             Items::Floats(_, values) => {
-                with_float!(call.dtype(0)?, T => impute::<T, _>(call, self.missing.0.cast(), values))
+                let missing = self.missing.0;
+                with_float!(call.dtype(0)?, T => impute::<T, _>(call, missing.cast(), values))
             }
             Items::Strings(_) => unreachable!("only lists of numbers are read"),
         }

@@ -48,7 +48,10 @@ pub(super) struct Vectors {
 
 /// The length of each of `count` rows that fill the attribute `name`, checked against the input.
 pub(super) fn row_len(node: &Node<'_>, name: &str, len: usize, count: usize) -> Result<usize> {
-    ensure!(len > 0 && len % count == 0, "the {len} items of `{name}` do not make {count} rows");
+    ensure!(
+        len > 0 && len.is_multiple_of(count),
+        "the {len} items of `{name}` do not make {count} rows"
+    );
     check_features(known_samples(node)?[1], len / count).map(|()| len / count)
 }
 

@@ -1,9 +1,9 @@
 //! Where a call's random numbers come from.
 //!
-//! A node without a seed of its own draws from the engine's. A node with one draws, in the first run
-//! of a predictor whose seed is 0, what ONNX Runtime draws on Linux, so that the two can be compared.
-//! That fixes the generator and the methods below: they are those of GCC's C++ library. Its later
-//! runs mix both seeds.
+//! A node without a seed of its own draws from the engine's. A node with one draws, in the first
+//! run of a predictor whose seed is 0, what ONNX Runtime draws on Linux, so that the two can be
+//! compared. That fixes the generator and the methods below: they are those of GCC's C++ library.
+//! Its later runs mix both seeds.
 
 use opweave_plugin::{Call, DType};
 use rand_mt::Mt;

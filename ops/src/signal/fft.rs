@@ -41,7 +41,7 @@ fn root(part: usize, whole: usize) -> Complex {
 
 /// The radix of the next pass, if `len` has a small factor.
 fn radix(len: usize) -> Option<usize> {
-    [4, 2, 3, 5, 7, 11, MAX_RADIX].into_iter().find(|radix| len % radix == 0)
+    [4, 2, 3, 5, 7, 11, MAX_RADIX].into_iter().find(|&radix| len.is_multiple_of(radix))
 }
 
 /// What transforms of one length share.

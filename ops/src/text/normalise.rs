@@ -13,8 +13,8 @@ pub(super) fn operator() -> Operator {
     let action = Attr::new::<String>("case_change_action").doc("`LOWER`, `UPPER` or `NONE`.");
     let sensitive =
         Attr::new::<bool>("is_case_sensitive").doc("Whether case matters in stop words.");
-    let locale = "With `C` or `POSIX` only ASCII letters have a case, and `tr` and `az` tell i from \
-                  ı. Any other gets Unicode's rules. It need not be installed.";
+    let locale = "With `C` or `POSIX` only ASCII letters have a case, and `tr` and `az` tell i \
+                  from ı. Any other gets Unicode's rules. It need not be installed.";
     onnx("StringNormalizer", "Drops the strings that are stop words, and changes the others' case.")
         .opsets(10..)
         .input(strings_port("X", "A vector of text, or a matrix of one row.").rank(1).rank(2))

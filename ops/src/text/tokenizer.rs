@@ -14,8 +14,8 @@ pub(super) fn operator() -> Operator {
     let mark = "Whether to put the characters 2 and 3 around each string's tokens.";
     let tokens =
         "In place of `separators`: a pattern of RE2, whose longest matches are the tokens.";
-    let separators = "Patterns of RE2 to split at, one after another. A single empty one makes each \
-                      character a token.";
+    let separators = "Patterns of RE2 to split at, one after another. A single empty one makes \
+                      each character a token.";
     let example = Example::new().attr("mark", 0).attr("mincharnum", 1).attr("pad_value", "#");
     microsoft("Tokenizer", "Splits each string into tokens.")
         .input(strings_port("X", "A vector or a matrix of text.").rank(1).rank(2))

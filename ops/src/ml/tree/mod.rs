@@ -107,8 +107,8 @@ fn ensemble() -> Operator {
     let port = |name, doc| Port::new(name).doc(doc).types(FLOATS);
     let number = |name, doc| Attr::new::<i64>(name).doc(doc);
     let aggregates = "How a target's weights combine: 0 average, 1 sum, 2 least, 3 greatest.";
-    let transforms = "0 none, 1 softmax, 2 logistic, 3 softmax without zeros, 4 probit. Only probit \
-                      applies to a single target.";
+    let transforms = "0 none, 1 softmax, 2 logistic, 3 softmax without zeros, 4 probit. Only \
+                      probit applies to a single target.";
     let mut operator = ml("TreeEnsemble", "Predicts by the weights of decision trees.")
         .opsets(5..)
         .costly()
