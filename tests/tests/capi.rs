@@ -48,6 +48,11 @@ fn tensors_cross_without_copies() {
 }
 
 #[test]
+fn containers_and_narrow_types_cross() {
+    check("containers", BOTH_MODES, &[], |_| ());
+}
+
+#[test]
 fn runs_call_back_stop_and_log() {
     check("runs", BOTH_MODES, &[], |_| ());
 }

@@ -19,7 +19,8 @@
  *    only if it is blocking. Anything else fails at once, since it could deadlock the pool.
  * 7. Tensors. They are DLPack's, in host memory. Include dlpack.h, before or after this file, to use
  *    their fields; the `opweave_tensor_` functions serve without it. Strings have the type code
- *    `OPWEAVE_TYPE_STRING`, which other libraries do not know. A deleter must not block.
+ *    `OPWEAVE_TYPE_STRING`, which other libraries do not know. Nor can they read a sequence, a map or
+ *    none, which travel as tensors too. A deleter must not block.
  * 8. Fork. A child can make an engine of its own if no other thread was in the library. One that it
  *    inherited runs nothing, and freeing that or its predictors leaves the parent's operators alone.
  */
@@ -127,6 +128,13 @@ typedef struct {
   const int64_t *shape;
   // The name of each axis' size, such as "batch", or null. Sizes of one name are equal.
   const char *const *size_names;
+  // What a container holds, from the outside in: for a sequence its items' type, and for a map its
+  // keys' and its values'. A sequence of maps thus has three.
+  const OpweaveDataType *item_types;
+  // How many those are; 0 if they are not known.
+  int32_t num_item_types;
+  // 1 if it may be none, and else 0. A run may leave out such an input.
+  int32_t is_optional;
 } OpweaveValueInfo;
 
 // The work of an operation. It returns null, or an error that marks the variables that it writes,
@@ -222,6 +230,35 @@ OpweaveError *opweave_canceller_cancel(OpweaveCanceller *canceller);
 // Frees a canceller, also while its runs go on; null is allowed.
 void opweave_canceller_free(OpweaveCanceller *canceller);
 
+// Makes a sequence, of type `OPWEAVE_TYPE_SEQUENCE` and of shape [`num_items`]. It takes over the
+// items as a run does its inputs. One tensor may serve as several items.
+OpweaveError *opweave_tensor_sequence(struct DLManagedTensorVersioned *const *items,
+                                      size_t num_items,
+                                      struct DLManagedTensorVersioned **out);
+
+// Makes a map, of type `OPWEAVE_TYPE_MAP`, from two vectors of one length, which it takes over. The
+// keys are strings or 64-bit integers.
+OpweaveError *opweave_tensor_map(struct DLManagedTensorVersioned *keys,
+                                 struct DLManagedTensorVersioned *values,
+                                 struct DLManagedTensorVersioned **out);
+
+// Makes the empty optional, of type `OPWEAVE_TYPE_NONE`. Any other optional is simply its value.
+OpweaveError *opweave_tensor_none(struct DLManagedTensorVersioned **out);
+
+// Stores one of a sequence's items, for the caller to free. It shares the elements, read-only, and
+// may outlive the sequence.
+OpweaveError *opweave_tensor_item(const struct DLManagedTensorVersioned *tensor,
+                                  size_t index,
+                                  struct DLManagedTensorVersioned **out);
+
+// Stores the vector of a map's keys, as `opweave_tensor_item` does an item.
+OpweaveError *opweave_tensor_keys(const struct DLManagedTensorVersioned *tensor,
+                                  struct DLManagedTensorVersioned **out);
+
+// Stores the vector of a map's values, in the order of its keys, as `opweave_tensor_item` does an item.
+OpweaveError *opweave_tensor_values(const struct DLManagedTensorVersioned *tensor,
+                                    struct DLManagedTensorVersioned **out);
+
 // Returns the library's version, such as "1.2.3". `OPWEAVE_VERSION` is the header's.
 const char *opweave_version(void);
 
@@ -283,7 +320,7 @@ OpweaveError *opweave_predictor_new(OpweaveEngine *engine,
 // which starts anew.
 OpweaveError *opweave_predictor_clone(const OpweavePredictor *predictor, OpweavePredictor **out);
 
-// Returns how many inputs a run must be given, or 0 for null.
+// Returns how many inputs a run must be given unless they may be none, or 0 for null.
 size_t opweave_predictor_num_inputs(const OpweavePredictor *predictor);
 
 // Returns how many outputs a run gives, or 0 for null.
@@ -350,6 +387,7 @@ OpweaveError *opweave_predictor_run_async(const OpweavePredictor *predictor,
                                           const OpweaveRunOptions *options);
 
 // Makes a tensor of the elements that `elements` describes, which may have strides and an offset.
+// An element of under 8 bits takes a byte, and fills its lowest bits.
 //
 // With a null `destroy`, they are copied. Otherwise they are shared as an input's are, and must not
 // change until `destroy` is called with `data`, which happens exactly once, also after a failure.
@@ -366,7 +404,8 @@ OpweaveError *opweave_tensor_from_strings(const int64_t *shape,
                                           struct DLManagedTensorVersioned **out);
 
 // Stores a tensor's `dl_tensor`, whose pointers live as long as the tensor. Those from this library
-// are contiguous and have no offset. Treat the elements as read-only.
+// are contiguous and have no offset. Treat the elements as read-only. A container has no elements
+// to read, and its one size is its length.
 OpweaveError *opweave_tensor_elements(const struct DLManagedTensorVersioned *tensor,
                                       OpweaveTensor *out);
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use opweave_abi::{self as abi, DataType as OpweaveDataType};
 use opweave_plugin::__private::dtype_to_abi;
 use runtime::scheduler::Result;
-use runtime::{DType, Dim, Graph, Predictor, PredictorOptions};
+use runtime::{Dim, Graph, Predictor, PredictorOptions, ValueInfo};
 
 use crate::boundary::{c_string, create, free, misuse, os_text, required, store};
 use crate::engine::{Shared, named_device};
@@ -48,12 +48,20 @@ pub struct OpweaveValueInfo {
     pub shape: *const i64,
     /// The name of each axis' size, such as "batch", or null. Sizes of one name are equal.
     pub size_names: *const *const c_char,
+    /// What a container holds, from the outside in: for a sequence its items' type, and for a map its
+    /// keys' and its values'. A sequence of maps thus has three.
+    pub item_types: *const OpweaveDataType,
+    /// How many those are; 0 if they are not known.
+    pub num_item_types: i32,
+    /// 1 if it may be none, and else 0. A run may leave out such an input.
+    pub is_optional: i32,
 }
 
 /// A description, and what it points at.
 struct Described {
     info: OpweaveValueInfo,
     _owned: (CString, Vec<i64>, Vec<Option<CString>>, Vec<*const c_char>),
+    _item_types: Vec<OpweaveDataType>,
 }
 
 // SAFETY: it points only at what it owns, and never changes.
@@ -62,7 +70,9 @@ unsafe impl Send for Described {}
 unsafe impl Sync for Described {}
 
 impl Described {
-    fn new(name: &str, dtype: Option<DType>, dims: Option<&[Dim]>) -> Self {
+    fn new(ValueInfo { name, dtype, shape, item_types, is_optional, .. }: &ValueInfo) -> Self {
+        let (dims, types) = (shape.as_deref(), item_types.iter().copied().map(dtype_to_abi));
+        let item_types: Vec<_> = types.collect();
         let split = |dim: &Dim| match dim {
             Dim::Fixed(size) => (*size as i64, None),
             Dim::Named(name) => (-1, Some(c_string(name))),
@@ -77,8 +87,11 @@ impl Described {
             ndim: dims.map_or(-1, |dims| dims.len() as i32),
             shape: shape.as_ptr(),
             size_names: pointers.as_ptr(),
+            item_types: item_types.as_ptr(),
+            num_item_types: item_types.len() as i32,
+            is_optional: i32::from(*is_optional),
         };
-        Self { info, _owned: (name, shape, names, pointers) }
+        Self { info, _owned: (name, shape, names, pointers), _item_types: item_types }
     }
 }
 
@@ -111,12 +124,8 @@ pub unsafe extern "C" fn opweave_predictor_new(
         let predictor = shared.engine.predictor_with(Graph::load(graph)?, &options)?;
         let (inputs, outputs) = (predictor.inputs().iter(), predictor.outputs().iter());
         Ok(OpweavePredictor {
-            inputs: inputs
-                .map(|it| Described::new(it.name(), Some(it.dtype()), it.shape()))
-                .collect(),
-            outputs: outputs
-                .map(|it| Described::new(&it.name, it.dtype, it.shape.as_deref()))
-                .collect(),
+            inputs: inputs.map(|input| Described::new(&input.into())).collect(),
+            outputs: outputs.map(Described::new).collect(),
             predictor,
             shared: shared.clone(),
         })
@@ -142,7 +151,7 @@ pub unsafe extern "C" fn opweave_predictor_clone(
     unsafe { create(out, || required(predictor, "predictor").map(clone)) }
 }
 
-/// Returns how many inputs a run must be given, or 0 for null.
+/// Returns how many inputs a run must be given unless they may be none, or 0 for null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opweave_predictor_num_inputs(predictor: *const OpweavePredictor) -> usize {
     // SAFETY: the contract.

@@ -10,6 +10,9 @@ use runtime::{DLManagedTensorVersioned, DType, Tensor};
 use crate::OpweaveError;
 use crate::boundary::{Data, Destroy, array, misuse, required, store};
 
+/// DLPack's flag for elements of under 8 bits that take a byte each.
+const PADDED: u64 = 4;
+
 /// The caller's elements, in the form that the runtime imports.
 #[repr(C)]
 struct Lent {
@@ -22,10 +25,10 @@ impl Lent {
     /// `elements` must be valid, and its data stay so until `destroy` is dropped.
     unsafe fn import(elements: &OpweaveTensor, destroy: Option<Destroy>) -> Result<Tensor> {
         let managed = DLManagedTensorVersioned {
-            version: [1, 0],
+            version: [1, 1],
             manager_ctx: std::ptr::null_mut(),
             deleter: Some(Self::delete),
-            flags: 0,
+            flags: PADDED,
             dl_tensor: *elements,
         };
         let lent = NonNull::from(Box::leak(Box::new(Self { managed, _destroy: destroy })));
@@ -61,6 +64,7 @@ unsafe fn elements<'a>(tensor: *const DLManagedTensorVersioned) -> Result<&'a Op
 }
 
 /// Makes a tensor of the elements that `elements` describes, which may have strides and an offset.
+/// An element of under 8 bits takes a byte, and fills its lowest bits.
 ///
 /// With a null `destroy`, they are copied. Otherwise they are shared as an input's are, and must not
 /// change until `destroy` is called with `data`, which happens exactly once, also after a failure.
@@ -109,7 +113,8 @@ pub unsafe extern "C" fn opweave_tensor_from_strings(
 }
 
 /// Stores a tensor's `dl_tensor`, whose pointers live as long as the tensor. Those from this library
-/// are contiguous and have no offset. Treat the elements as read-only.
+/// are contiguous and have no offset. Treat the elements as read-only. A container has no elements
+/// to read, and its one size is its length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opweave_tensor_elements(
     tensor: *const DLManagedTensorVersioned,

@@ -4,8 +4,8 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use opweave::{
-    DataOptions, Dim, Engine, Error, ErrorKind, Input, OutputFile, Predictor, Reader, Tensor,
-    Tensors,
+    DType, DataOptions, Dim, Engine, Error, ErrorKind, Input, OutputFile, Predictor, Reader,
+    Tensor, Tensors,
 };
 
 use crate::progress::Progress;
@@ -72,11 +72,15 @@ impl Arguments {
     ) -> Result<Reader, Failure> {
         let is_fed = |input: &&Input| given.iter().all(|(name, _)| name != input.name());
         let is_mapped = |input: &Input| self.columns.iter().any(|(name, _)| name == input.name());
-        let (mapped, unmapped): (Vec<_>, Vec<_>) =
-            predictor.optional_inputs().iter().filter(is_fed).cloned().partition(is_mapped);
-        let fed: Vec<_> = predictor.inputs().iter().filter(is_fed).cloned().chain(mapped).collect();
+        let (mut optional, mut fed): (Vec<_>, Vec<_>) =
+            predictor.inputs().iter().filter(is_fed).cloned().partition(Input::is_optional);
+        optional.extend(predictor.optional_inputs().iter().filter(is_fed).cloned());
+        let (mapped, unmapped): (Vec<_>, Vec<_>) = optional.into_iter().partition(is_mapped);
+        fed.extend(mapped);
         if fed.is_empty() {
-            return Err(Failure::usage("the graph has no input left for --data to feed"));
+            let advice = if unmapped.is_empty() { "" } else { "; an optional one needs --column" };
+            let why = format_args!("the graph has no input left for --data to feed{advice}");
+            return Err(Failure::usage(why));
         }
         let mut options = DataOptions::default();
         (options.columns, options.format) = (self.columns.clone(), self.format.clone());
@@ -109,6 +113,7 @@ impl Arguments {
         let (progress, mut preview, mut records) = (Progress::start(), Preview::default(), 0);
         for result in predictor.stream(batches, self.clones())? {
             let (batch, outputs) = result.map_err(run::failure)?;
+            let outputs = in_rows(outputs)?;
             records += count_records(&batch, &outputs)?;
             match &mut output {
                 Some(file) => file.append(&outputs).map_err(Failure::run)?,
@@ -131,16 +136,17 @@ impl Arguments {
     }
 }
 
-/// An input that fixes the size of a batch, and that size.
+/// An input that fixes the size of a batch, and that size. A map is one record.
 fn fixed_batch(inputs: &[Input]) -> Option<(&Input, usize)> {
-    inputs.iter().find_map(|input| match input.shape()?.first()? {
+    let fixed = inputs.iter().find_map(|input| match input.shape()?.first()? {
         &Dim::Fixed(size) => Some((input, size)),
         _ => None,
-    })
+    });
+    inputs.iter().find(|input| input.dtype() == DType::Map).map(|map| (map, 1)).or(fixed)
 }
 
 fn check_is_full(batch: &Tensors, input: &Input, size: usize) -> opweave::Result<()> {
-    let (name, found) = (input.name(), batch[input.name()].shape()[0]);
+    let (name, found) = (input.name(), records_in(batch));
     let why = format_args!(
         "the last batch has {found} of the {size} records that input `{name}` ({input}) fixes; \
          pad the data, or give the graph a named batch size"
@@ -152,8 +158,21 @@ pub(crate) fn records_in(batch: &Tensors) -> usize {
     batch.iter().next().and_then(|(_, tensor)| rows(tensor)).unwrap_or(0)
 }
 
+/// A map is one row.
 fn rows(tensor: &Tensor) -> Option<usize> {
-    tensor.shape().first().copied()
+    match tensor.dtype() {
+        DType::Map => Some(1),
+        _ => tensor.shape().first().copied(),
+    }
+}
+
+/// Makes a row of each output that is a map.
+fn in_rows(mut outputs: Tensors) -> opweave::Result<Tensors> {
+    let maps = outputs.iter().filter(|(_, it)| it.dtype() == DType::Map);
+    for (name, value) in maps.map(|(name, it)| (name.to_owned(), it.clone())).collect::<Vec<_>>() {
+        outputs.insert(&name, Tensor::sequence(vec![value])?);
+    }
+    Ok(outputs)
 }
 
 /// The size of a batch. Each output must have as many rows, or they would not match the records.

@@ -14,7 +14,8 @@ pub(crate) struct Arguments {
     graph: PathBuf,
     #[command(flatten)]
     plugins: Plugins,
-    /// Reads an input from .npy, .npz, .safetensors or lines of text; - is standard input
+    /// Reads an input from .npy, .npz, .safetensors, lines of text or, for a sequence or a map,
+    /// .json; - is standard input
     #[arg(long = "input", value_name = "NAME=FILE", value_parser = name_and_value::<PathBuf>)]
     inputs: Vec<(String, PathBuf)>,
     /// Writes the outputs to .npz, .safetensors or .jsonl, in place of printing a summary

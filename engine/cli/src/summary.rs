@@ -49,11 +49,16 @@ impl<'a> Output<'a> {
     }
 
     fn heading(&self) -> String {
-        format!("{}: {} {:?}", printable(self.name), self.parts[0].dtype(), self.shape)
+        match self.parts[0].dtype() {
+            DType::None => format!("{}: none", printable(self.name)),
+            dtype => format!("{}: {dtype} {:?}", printable(self.name), self.shape),
+        }
     }
 
     fn has_shape_of(&self, other: &Self) -> bool {
-        self.parts.iter().zip(&other.parts).all(|(ours, theirs)| ours.shape() == theirs.shape())
+        let has_rows = |tensor: &Tensor| !matches!(tensor.dtype(), DType::Map | DType::None);
+        let mut pairs = self.parts.iter().zip(&other.parts);
+        pairs.all(|(a, b)| a.shape() == b.shape() && has_rows(a) && has_rows(b))
     }
 
     /// The first positions of all but the last `inner` axes: each as text, its part, and its number there.
@@ -70,12 +75,15 @@ impl<'a> Output<'a> {
     }
 }
 
-/// Strings stand in a table beside the other outputs of their shape. Numbers alone stand in rows,
-/// unless they have only the `batch_axes`.
+/// Strings and a sequence's items stand in a table beside the other outputs of their shape. Numbers
+/// alone stand in rows, unless they have only the `batch_axes`.
 fn blocks(outputs: &[Output<'_>], batch_axes: usize) -> String {
     let blocks = outputs.chunk_by(Output::has_shape_of).flat_map(|group| {
         let is_column = (1..=batch_axes).contains(&group[0].shape.len());
-        match is_column || group.iter().any(|output| output.parts[0].dtype() == DType::String) {
+        let is_text = |output: &Output<'_>| {
+            matches!(output.parts[0].dtype(), DType::String | DType::Sequence | DType::Map)
+        };
+        match is_column || group.iter().any(is_text) {
             true => vec![side_by_side(group)],
             false => group.iter().map(rows).collect(),
         }
@@ -141,11 +149,37 @@ fn element(tensor: &Tensor, at: usize) -> String {
         Some(String::from_utf8_lossy(tensor.strings().ok()?.nth(at)?).into())
     }
 
+    fn item(tensor: &Tensor, at: usize) -> Option<String> {
+        Some(inline(&tensor.item(at).ok()?))
+    }
+
+    fn entry(tensor: &Tensor, at: usize) -> Option<String> {
+        let (keys, values) = tensor.entries().ok()?;
+        Some(format!("{}: {}", element(&keys, at), element(&values, at)))
+    }
+
+    fn narrow(tensor: &Tensor, at: usize) -> Option<String> {
+        let dtype = Some(tensor.dtype()).filter(|dtype| DType::NARROW.contains(dtype))?;
+        let alone = Tensor::from_bytes(dtype, &[], &tensor.bytes().ok()?[at..=at]).ok()?;
+        Some(element(&alone.widened().ok()?, 0))
+    }
+
     let floats = [rounded::<f32>, rounded::<f64>, rounded::<f16>, rounded::<bf16>];
     let signed = [exact::<i8>, exact::<i16>, exact::<i32>, exact::<i64>];
     let unsigned = [exact::<u8>, exact::<u16>, exact::<u32>, exact::<u64>];
-    let mut readers = floats.into_iter().chain(signed).chain(unsigned).chain([exact::<bool>, text]);
+    let others = [exact::<bool>, text, item, entry, narrow];
+    let mut readers = floats.into_iter().chain(signed).chain(unsigned).chain(others);
     readers.find_map(|read| read(tensor, at)).unwrap_or_default()
+}
+
+/// The start of a sequence's item, on one line.
+fn inline(item: &Tensor) -> String {
+    let shown = (0..item.len().min(MOST_COLUMNS)).map(|at| element(item, at));
+    let shown: Vec<_> = shown.chain((item.len() > MOST_COLUMNS).then(|| "...".into())).collect();
+    match item.dtype() {
+        DType::Map => format!("{{{}}}", shown.join(", ")),
+        _ => format!("{item}: {}", shown.join(" ")),
+    }
 }
 
 /// Lines up the cells in columns.

@@ -59,3 +59,9 @@ pub(crate) fn invalid(message: impl Display) -> opweave::Error {
 pub(crate) fn invalid_input(py: Python<'_>, message: &str) -> PyResult<PyErr> {
     exception(py, &invalid(message))
 }
+
+/// Another.
+#[pyfunction]
+pub(crate) fn unsupported(py: Python<'_>, message: &str) -> PyResult<PyErr> {
+    exception(py, &opweave::Error::new(ErrorKind::Unsupported, message))
+}

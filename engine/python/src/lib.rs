@@ -21,7 +21,7 @@ mod _opweave {
     #[pymodule_export]
     use crate::engine::Engine;
     #[pymodule_export]
-    use crate::error::{Error, invalid_input};
+    use crate::error::{Error, invalid_input, unsupported};
     #[pymodule_export]
     use crate::predictor::Predictor;
     #[pymodule_export]

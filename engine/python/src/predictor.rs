@@ -10,12 +10,12 @@ use std::process;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors};
+use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 
 use crate::error::{OrRaise, invalid};
-use crate::value::Value;
+use crate::value;
 use crate::wait;
 
 /// Too short for anyone to interrupt, and long enough to hide the cost of waking a thread.
@@ -23,15 +23,15 @@ const QUICK: Duration = Duration::from_millis(10);
 
 type Inputs = Vec<(String, Tensor)>;
 
-/// A name, and the type and the shape if they are known.
-type Description<'a> = (&'a str, Option<&'static str>, Option<Vec<Option<Size<'a>>>>);
+/// A name, the types from the outside in as far as they are known, and the shape if it is.
+type Description = (String, Vec<&'static str>, Option<Vec<Option<Size>>>);
 
 #[derive(IntoPyObject)]
-enum Size<'a> {
+enum Size {
     #[pyo3(transparent)]
     Fixed(usize),
     #[pyo3(transparent)]
-    Named(&'a str),
+    Named(String),
 }
 
 #[pyclass(frozen, module = "opweave._opweave")]
@@ -45,18 +45,17 @@ pub(crate) struct Predictor {
 
 #[pymethods]
 impl Predictor {
-    fn inputs(&self) -> Vec<Description<'_>> {
-        let inputs = self.planned.inputs().iter();
-        inputs.map(|input| describe(input.name(), Some(input.dtype()), input.shape())).collect()
+    fn inputs(&self) -> Vec<Description> {
+        self.planned.inputs().iter().map(|input| describe(&input.into())).collect()
     }
 
-    fn outputs(&self) -> Vec<Description<'_>> {
-        let outputs = self.planned.outputs().iter();
-        outputs.map(|info| describe(&info.name, info.dtype, info.shape.as_deref())).collect()
+    fn outputs(&self) -> Vec<Description> {
+        self.planned.outputs().iter().map(describe).collect()
     }
 
-    fn input_type(&self, py: Python<'_>, name: &str) -> PyResult<&'static str> {
-        Ok(self.planned.input(name).or_raise(py)?.dtype().name())
+    fn input_types(&self, py: Python<'_>, name: &str) -> PyResult<Vec<&'static str>> {
+        let input = self.planned.input(name).or_raise(py)?;
+        Ok([input.dtype()].iter().chain(input.item_types()).map(|dtype| dtype.name()).collect())
     }
 
     fn clone(&self) -> Self {
@@ -66,17 +65,24 @@ impl Predictor {
     fn run<'py>(
         &self,
         py: Python<'py>,
-        inputs: Vec<(String, Value<'py>)>,
+        inputs: Vec<(String, Bound<'py, PyAny>)>,
         timeout: Option<f64>,
         priority: &str,
         is_main_thread: bool,
     ) -> PyResult<Bound<'py, PyDict>> {
         let (options, mut loans) = (options(timeout, priority).or_raise(py)?, Vec::new());
-        let import = |(name, value): (String, Value<'py>)| {
+        let import = |(name, value): (String, Bound<'py, PyAny>)| {
             let blame = |error: opweave::Error| {
                 opweave::Error::new(error.kind(), format_args!("input `{name}`: {error}"))
             };
-            let tensor = value.into_tensor(&mut loans)?.map_err(blame).or_raise(py)?;
+            let mut import = |value| value::import(&value, &mut loans)?.map_err(blame).or_raise(py);
+            let tensor = match value.cast::<PyList>() {
+                Ok(items) => {
+                    let items = items.iter().map(import).collect::<PyResult<_>>()?;
+                    self.planned.input(&name).and_then(|it| it.convert_items(items)).or_raise(py)?
+                }
+                Err(_) => import(value)?,
+            };
             Ok((name, tensor))
         };
         let inputs = inputs.into_iter().map(import).collect::<PyResult<_>>()?;
@@ -87,7 +93,7 @@ impl Predictor {
         loans.into_iter().for_each(|loan| loan.end(py));
         let outputs = PyDict::new(py);
         for (name, tensor) in outcome? {
-            outputs.set_item(&*name, Value::from_tensor(py, tensor)?)?;
+            outputs.set_item(&*name, value::export(py, tensor)?)?;
         }
         Ok(outputs)
     }
@@ -142,13 +148,17 @@ impl Drop for Predictor {
     }
 }
 
-fn describe<'a>(name: &'a str, dtype: Option<DType>, shape: Option<&'a [Dim]>) -> Description<'a> {
-    let size = |dim: &'a Dim| match dim {
+fn describe(info: &ValueInfo) -> Description {
+    let size = |dim: &Dim| match dim {
         Dim::Fixed(size) => Some(Size::Fixed(*size)),
-        Dim::Named(name) => Some(Size::Named(name)),
+        Dim::Named(name) => Some(Size::Named(name.clone())),
         _ => None,
     };
-    (name, dtype.map(DType::name), shape.map(|shape| shape.iter().map(size).collect()))
+    let may_be_none = info.is_optional || info.dtype == Some(DType::None);
+    let types = info.dtype.iter().chain(&info.item_types).filter(|&&dtype| dtype != DType::None);
+    let types = may_be_none.then_some("optional").into_iter().chain(types.map(|it| it.name()));
+    let shape = info.shape.as_ref().filter(|_| !info.dtype.is_some_and(DType::is_container));
+    (info.name.clone(), types.collect(), shape.map(|shape| shape.iter().map(size).collect()))
 }
 
 fn options(timeout: Option<f64>, priority: &str) -> opweave::Result<RunOptions> {
@@ -171,6 +181,10 @@ fn options(timeout: Option<f64>, priority: &str) -> opweave::Result<RunOptions> 
 fn size(tensor: &Tensor) -> usize {
     let text = match tensor.dtype() {
         DType::String => tensor.strings().into_iter().flatten().map(<[u8]>::len).sum(),
+        DType::Sequence => return tensor.items().iter().flatten().map(size).sum(),
+        DType::Map => {
+            return tensor.entries().map_or(0, |(keys, values)| size(&keys) + size(&values));
+        }
         _ => 0,
     };
     tensor.len() * tensor.dtype().size() + text

@@ -1,13 +1,21 @@
-//! Tensors as they cross to and from Python: numbers in a DLPack capsule, and strings in a list.
+//! Values as they cross to and from the package's Python code.
+//!
+//! | Value | Crosses as |
+//! |---|---|
+//! | Numbers | A DLPack capsule. An output of a narrow type is a pair of its name and its bits |
+//! | Strings | A pair of the shape and a list of `bytes` |
+//! | A sequence | A list |
+//! | A map | A dict: for an input, of the tensors `keys` and `values`; for an output, the map itself |
+//! | None | `None` |
 
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use opweave::{DLManagedTensorVersioned as Managed, DType, Tensor, bf16};
-use pyo3::ffi;
+use opweave::{DLManagedTensorVersioned as Managed, DType, Element, Tensor, bf16, f16};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyCapsule};
+use pyo3::types::{PyBytes, PyCapsule, PyDict, PyString};
+use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::error::OrRaise;
 use crate::queue;
@@ -16,13 +24,7 @@ use crate::queue;
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";
 
-#[derive(FromPyObject, IntoPyObject)]
-pub(crate) enum Value<'py> {
-    #[pyo3(transparent)]
-    Numbers(Bound<'py, PyCapsule>),
-    /// The shape, and the elements in row-major order.
-    Strings(Vec<usize>, Vec<Bound<'py, PyBytes>>),
-}
+type Object<'py> = Bound<'py, PyAny>;
 
 /// A capsule whose elements the engine may be reading.
 ///
@@ -43,44 +45,125 @@ impl Drop for Loan {
     }
 }
 
-impl<'py> Value<'py> {
-    /// Adds to `loans` what the tensor borrows. The inner error is about the value's content.
-    pub(crate) fn into_tensor(
-        self,
-        loans: &mut Vec<Arc<Loan>>,
-    ) -> PyResult<opweave::Result<Tensor>> {
-        let capsule = match self {
-            Self::Numbers(capsule) => capsule,
-            Self::Strings(shape, strings) => {
-                let strings: Vec<_> = strings.iter().map(|string| string.as_bytes()).collect();
-                return Ok(Tensor::from_strings(&shape, &strings));
-            }
-        };
-        let mut managed = describe(&capsule)?;
-        let loan = Arc::new(Loan(Some(capsule.unbind())));
-        loans.push(loan.clone());
-        managed.manager_ctx = Arc::into_raw(loan).cast_mut().cast();
-        managed.deleter = Some(drop_loan);
-        // SAFETY: the loan keeps what the producer described until our deleter drops it, which any
-        // thread may do. The manual forbids changing an input while it is in use.
-        Ok(unsafe { Tensor::from_dlpack(Box::leak(Box::new(managed)).into()) })
+/// Adds to `loans` what a value other than a sequence borrows. The inner error is about the value's content.
+pub(crate) fn import(
+    value: &Object<'_>,
+    loans: &mut Vec<Arc<Loan>>,
+) -> PyResult<opweave::Result<Tensor>> {
+    if let Ok(capsule) = value.cast::<PyCapsule>() {
+        return borrow(capsule.clone(), loans);
+    }
+    if value.is_instance_of::<PyDict>() {
+        let keys = import(&value.get_item("keys")?, loans)?;
+        let values = import(&value.get_item("values")?, loans)?;
+        return Ok(keys.and_then(|keys| Tensor::map(keys, values?)));
+    }
+    if value.is_none() {
+        return Ok(Ok(Tensor::none()));
+    }
+    let (shape, strings): (Vec<usize>, Vec<Bound<'_, PyBytes>>) = value.extract()?;
+    let strings: Vec<_> = strings.iter().map(|string| string.as_bytes()).collect();
+    Ok(Tensor::from_strings(&shape, &strings))
+}
+
+pub(crate) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {
+    match tensor.dtype() {
+        DType::String => {
+            let strings = tensor.strings().or_raise(py)?.map(|bytes| PyBytes::new(py, bytes));
+            (tensor.shape(), strings.collect::<Vec<_>>()).into_bound_py_any(py)
+        }
+        DType::Sequence => {
+            let items = tensor.items().or_raise(py)?;
+            drop(tensor); // so that an item which nothing else holds is writable
+            let mut keys = None;
+            let items = items.into_iter().map(|item| match item.dtype() {
+                DType::Map => dict(py, &item, &mut keys),
+                _ => export(py, item),
+            });
+            items.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+        }
+        DType::Map => dict(py, &tensor, &mut None),
+        DType::None => Ok(py.None().into_bound(py)),
+        DType::BF16 => lend(py, widen(&tensor).and_then(give_copy)),
+        narrow if DType::NARROW.contains(&narrow) => {
+            let bits = tensor.bytes().and_then(|bits| Tensor::new(tensor.shape(), bits.to_vec()));
+            (narrow.name(), lend(py, bits.and_then(give_copy))?).into_bound_py_any(py)
+        }
+        _ => lend(py, tensor.into_dlpack()),
+    }
+}
+
+fn borrow(
+    capsule: Bound<'_, PyCapsule>,
+    loans: &mut Vec<Arc<Loan>>,
+) -> PyResult<opweave::Result<Tensor>> {
+    let mut managed = describe(&capsule)?;
+    let loan = Arc::new(Loan(Some(capsule.unbind())));
+    loans.push(loan.clone());
+    managed.manager_ctx = Arc::into_raw(loan).cast_mut().cast();
+    managed.deleter = Some(drop_loan);
+    // SAFETY: the loan keeps what the producer described until our deleter drops it, which any
+    // thread may do. The manual forbids changing an input while it is in use.
+    Ok(unsafe { Tensor::from_dlpack(Box::leak(Box::new(managed)).into()) })
+}
+
+fn lend(py: Python<'_>, managed: opweave::Result<NonNull<Managed>>) -> PyResult<Object<'_>> {
+    let managed = managed.or_raise(py)?.cast();
+    // SAFETY: the pointer is what the name says, and the destructor expects.
+    let capsule = unsafe {
+        PyCapsule::new_with_pointer_and_destructor(py, managed, VERSIONED, Some(drop_untaken))
+    };
+    capsule.map(Bound::into_any)
+}
+
+/// The maps of a sequence usually have equal keys, so `last` keeps those of the one before.
+fn dict<'py>(
+    py: Python<'py>,
+    map: &Tensor,
+    last: &mut Option<(Tensor, Vec<Object<'py>>)>,
+) -> PyResult<Object<'py>> {
+    let ((keys, values), dict) = (map.entries().or_raise(py)?, PyDict::new(py));
+    let (_, keys) = match last.take().filter(|(last, _)| *last == keys) {
+        Some(same) => last.insert(same),
+        None => last.insert((keys.clone(), scalars(py, &keys)?)),
+    };
+    keys.iter()
+        .zip(scalars(py, &values)?)
+        .try_for_each(|(key, value)| dict.set_item(key, value))?;
+    Ok(dict.into_any())
+}
+
+/// The elements as Python's own numbers or strings.
+fn scalars<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Vec<Object<'py>>> {
+    fn each<'py, T: Element + Into<U>, U: IntoPyObject<'py>>(
+        py: Python<'py>,
+        tensor: &Tensor,
+    ) -> PyResult<Vec<Object<'py>>> {
+        let elements = tensor.data::<T>().or_raise(py)?.iter();
+        elements.map(|&element| Into::<U>::into(element).into_bound_py_any(py)).collect()
     }
 
-    pub(crate) fn from_tensor(py: Python<'py>, tensor: Tensor) -> PyResult<Self> {
-        let managed = match tensor.dtype() {
-            DType::String => {
-                let strings = tensor.strings().or_raise(py)?.map(|bytes| PyBytes::new(py, bytes));
-                return Ok(Self::Strings(tensor.shape().into(), strings.collect()));
-            }
-            DType::BF16 => widen(&tensor),
-            _ => tensor.into_dlpack(),
-        };
-        let managed = managed.or_raise(py)?.cast();
-        // SAFETY: the pointer is what the name says, and the destructor expects.
-        let capsule = unsafe {
-            PyCapsule::new_with_pointer_and_destructor(py, managed, VERSIONED, Some(drop_untaken))
-        };
-        capsule.map(Self::Numbers)
+    let text = |bytes: &[u8]| {
+        let (encoding, errors) = (Some(c"utf-8"), Some(c"surrogateescape"));
+        PyString::from_encoded_object(&PyBytes::new(py, bytes), encoding, errors)
+            .map(Bound::into_any)
+    };
+    let tensor = &tensor.widened().or_raise(py)?;
+    match tensor.dtype() {
+        DType::String => tensor.strings().or_raise(py)?.map(text).collect(),
+        DType::Bool => each::<bool, bool>(py, tensor),
+        DType::F16 => each::<f16, f64>(py, tensor),
+        DType::BF16 => each::<bf16, f64>(py, tensor),
+        DType::F32 => each::<f32, f64>(py, tensor),
+        DType::F64 => each::<f64, f64>(py, tensor),
+        DType::I8 => each::<i8, i64>(py, tensor),
+        DType::I16 => each::<i16, i64>(py, tensor),
+        DType::I32 => each::<i32, i64>(py, tensor),
+        DType::U8 => each::<u8, i64>(py, tensor),
+        DType::U16 => each::<u16, i64>(py, tensor),
+        DType::U32 => each::<u32, i64>(py, tensor),
+        DType::U64 => each::<u64, u64>(py, tensor),
+        _ => each::<i64, i64>(py, tensor),
     }
 }
 
@@ -98,13 +181,13 @@ fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Managed> {
 }
 
 unsafe extern "C" fn drop_loan(managed: *mut Managed) {
-    // SAFETY: it is called once, with the box and the loan that `into_tensor` leaked.
+    // SAFETY: it is called once, with the box and the loan that `borrow` leaked.
     drop(unsafe { Arc::from_raw(Box::from_raw(managed).manager_ctx.cast::<Loan>()) });
 }
 
 /// A consumer that takes the tensor renames the capsule.
 unsafe extern "C" fn drop_untaken(capsule: *mut ffi::PyObject) {
-    // SAFETY: Python calls this once, with the GIL, for a capsule from `from_tensor`.
+    // SAFETY: Python calls this once, with the GIL, for a capsule from `lend`.
     unsafe {
         if ffi::PyCapsule_IsValid(capsule, VERSIONED.as_ptr()) == 1 {
             let managed = ffi::PyCapsule_GetPointer(capsule, VERSIONED.as_ptr()).cast::<Managed>();
@@ -113,10 +196,15 @@ unsafe extern "C" fn drop_untaken(capsule: *mut ffi::PyObject) {
     }
 }
 
-/// A writable copy in `f32`, since NumPy has no `bf16`.
-fn widen(tensor: &Tensor) -> opweave::Result<NonNull<Managed>> {
+/// A copy in `f32`, since NumPy has no `bf16`.
+fn widen(tensor: &Tensor) -> opweave::Result<Tensor> {
     let elements = tensor.data::<bf16>()?.iter().map(|element| element.to_f32()).collect();
-    let mut managed = Tensor::new(tensor.shape(), elements)?.into_dlpack()?;
+    Tensor::new(tensor.shape(), elements)
+}
+
+/// Gives away a tensor that was made just for this, as writable.
+fn give_copy(copy: Tensor) -> opweave::Result<NonNull<Managed>> {
+    let mut managed = copy.into_dlpack()?;
     // SAFETY: nothing else has seen the struct or the elements.
     unsafe { managed.as_mut().flags = 0 };
     Ok(managed)

@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod containers;
 mod data;
 mod new;
 mod profile;

@@ -1,7 +1,9 @@
-"""Arrays and lists to the native module's values, and back."""
+"""Arrays, lists and dicts to the native module's values, and back."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -9,21 +11,34 @@ import numpy as np
 from numpy.ma import MaskedArray, is_masked
 from numpy.typing import NDArray
 
-from opweave._opweave import invalid_input
+from opweave._opweave import invalid_input, unsupported
 
 if TYPE_CHECKING:
     from typing_extensions import CapsuleType
 
-    from opweave._opweave import _Value
+    from opweave._opweave import _Output, _Value
 
 _BY_WIDTH = [np.dtype(kind + size) for kind in "iu" for size in "1248"]
 _BY_WIDTH += [np.dtype("f" + size) for size in "248"]
 # NumPy's type for each of the engine's.
-DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, np.dtype[Any]] = {
     **{f"{dtype.kind}{8 * dtype.itemsize}": dtype for dtype in _BY_WIDTH},
     "bf16": np.dtype(np.float32),
     "bool": np.dtype(bool),
     "string": np.dtype(object),
+}
+# For each narrow type: its name in ml_dtypes, and a type of NumPy's own that holds its values.
+_NARROW = {
+    "i4": ("int4", "i8"),
+    "u4": ("uint4", "u8"),
+    "i2": ("int2", "i8"),
+    "u2": ("uint2", "u8"),
+    "f8e4m3fn": ("float8_e4m3fn", "f32"),
+    "f8e4m3fnuz": ("float8_e4m3fnuz", "f32"),
+    "f8e5m2": ("float8_e5m2", "f32"),
+    "f8e5m2fnuz": ("float8_e5m2fnuz", "f32"),
+    "f8e8m0": ("float8_e8m0fnu", "f32"),
+    "f4e2m1": ("float4_e2m1fn", "f32"),
 }
 _DLPACK_VERSION = (1, 0)
 _CPU = (1, 0)
@@ -35,30 +50,89 @@ class SupportsDLPack(Protocol):
     def __dlpack__(self) -> Any: ...
 
 
-def to_value(name: str, given: Any, dtype: str) -> _Value:
-    """What to pass for an input of the engine's type `dtype`."""
+def numpy_type(dtype: str) -> np.dtype[Any] | None:
+    """The type of the arrays that stand for tensors of the engine's type, if there is one."""
+    if dtype not in _NARROW:
+        return _DTYPES.get(dtype)
     try:
-        if isinstance(given, MaskedArray) and is_masked(given):
-            raise ValueError("a tensor cannot have masked elements; fill them first")
-        if dtype == "string":
-            return _strings(np.asarray(given, dtype=object))
-        if isinstance(given, np.ndarray):
-            return _numbers(given, dtype)
-        if hasattr(given, "__dlpack__"):
-            return _capsule(given)
-        if isinstance(given, list | tuple | range | int | float):
-            return _numbers(_from_list(given, DTYPES[dtype]), dtype)
-        return _numbers(np.asarray(given), dtype)
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, _NARROW[dtype][0]))
+    except (AttributeError, ImportError):
+        return None
+
+
+def to_value(name: str, given: Any, types: list[str]) -> _Value:
+    """What to pass for an input that has these of the engine's types, from the outside in."""
+    try:
+        return None if given is None else _value(given, types)
     except (BufferError, OverflowError, TypeError, ValueError) as error:
         raise invalid_input(f"input `{name}`: {error}") from error
 
 
-def to_array(value: _Value) -> NDArray[Any]:
-    """An output as an array."""
-    if isinstance(value, tuple):
+def to_output(name: str, value: _Output) -> Any:
+    """An output as an array, a list, a dict or `None`."""
+    if value is None or isinstance(value, dict):
+        return value
+    if isinstance(value, list):
+        return [item if type(item) is dict else to_output(name, item) for item in value]
+    if not isinstance(value, tuple):
+        return np.from_dlpack(_Offer(value))
+    if isinstance(value[0], list):
         shape, strings = value
         return np.array([string.decode(*_UTF8) for string in strings], object).reshape(shape)
-    return np.from_dlpack(_Output(value))
+    narrow, bits = value
+    if (dtype := numpy_type(narrow)) is None:
+        raise unsupported(
+            f"output `{name}` is {narrow}, which NumPy lacks; `pip install --upgrade ml_dtypes`"
+        )
+    return np.from_dlpack(_Offer(bits)).view(dtype)
+
+
+def _value(given: Any, types: list[str]) -> _Value:
+    dtype = types[0]
+    if dtype == "sequence":
+        return _sequence(given, types[1:])
+    if dtype == "map":
+        return _map(given, *types[1:])
+    if isinstance(given, MaskedArray) and is_masked(given):
+        raise ValueError("a tensor cannot have masked elements; fill them first")
+    if dtype == "string":
+        return _strings(np.asarray(given, dtype=object))
+    if isinstance(given, np.ndarray):
+        return _numbers(given, dtype)
+    if hasattr(given, "__dlpack__"):
+        return _capsule(given)
+    if isinstance(given, list | tuple | range | int | float):
+        wanted = _DTYPES[_NARROW[dtype][1] if dtype in _NARROW else dtype]
+        return _numbers(_from_list(given, wanted), dtype)
+    return _numbers(np.asarray(given), dtype)
+
+
+def _sequence(given: Any, types: list[str]) -> _Value:
+    if not isinstance(given, Sequence) or isinstance(given, str | bytes):
+        raise TypeError(f"a sequence must be a list, not {type(given).__name__}")
+    items = []
+    for index, item in enumerate(given):
+        try:
+            items.append(_value(item, types))
+        except (BufferError, OverflowError, TypeError, ValueError) as error:
+            raise ValueError(f"item {index}: {error}") from error
+    return items
+
+
+def _map(given: Any, key_type: str, value_type: str) -> _Value:
+    if isinstance(given, list | tuple):
+        if len(given) != 1:
+            raise ValueError(f"a run takes one dict, not a list of {len(given)}")
+        given = given[0]
+    if not isinstance(given, Mapping):
+        raise TypeError(f"a map must be a dict, not {type(given).__name__}")
+    try:
+        keys = _value([*given] if key_type == "string" else [*map(operator.index, given)], [key_type])
+    except TypeError as error:
+        raise TypeError(f"the keys must be {key_type}: {error}") from error
+    return {"keys": keys, "values": _value(list(given.values()), [value_type])}
 
 
 def _strings(array: NDArray[Any]) -> _Value:
@@ -87,6 +161,8 @@ def _from_list(given: Any, wanted: np.dtype[Any]) -> NDArray[Any]:
 def _numbers(array: NDArray[Any], dtype: str) -> CapsuleType:
     if dtype == "bf16" and array.dtype.name in ("float32", "bfloat16"):
         array = array.astype(np.float64)
+    if dtype in _NARROW and array.dtype.name == _NARROW[dtype][0]:
+        array = array.astype(_DTYPES[_NARROW[dtype][1]])
     if array.dtype.kind not in "biuf":
         raise TypeError(f"an array of {array.dtype} cannot serve as {dtype}")
     try:
@@ -104,7 +180,7 @@ def _capsule(producer: Any) -> CapsuleType:
     return cast("CapsuleType", capsule)
 
 
-class _Output:
+class _Offer:
     """Offers a capsule to NumPy."""
 
     __slots__ = ("_capsule",)

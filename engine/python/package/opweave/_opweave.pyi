@@ -10,10 +10,15 @@ __all__ = [
     "close_log",
     "invalid_input",
     "next_record",
+    "unsupported",
 ]
 
-_Value: TypeAlias = CapsuleType | tuple[list[int], list[bytes]]
-_Description: TypeAlias = tuple[str, str | None, list[int | str | None] | None]
+_Strings: TypeAlias = tuple[list[int], list[bytes]]
+_Value: TypeAlias = CapsuleType | _Strings | list[_Value] | dict[str, _Value] | None
+_Narrow: TypeAlias = tuple[str, CapsuleType]
+_Map: TypeAlias = dict[int | str, object]
+_Output: TypeAlias = CapsuleType | _Strings | _Narrow | list[_Output] | _Map | None
+_Description: TypeAlias = tuple[str, list[str], list[int | str | None] | None]
 
 VERSION: str
 
@@ -50,7 +55,7 @@ class Engine:
 class Predictor:
     def inputs(self) -> list[_Description]: ...
     def outputs(self) -> list[_Description]: ...
-    def input_type(self, name: str) -> str: ...
+    def input_types(self, name: str) -> list[str]: ...
     def clone(self) -> Predictor: ...
     def run(
         self,
@@ -58,8 +63,9 @@ class Predictor:
         timeout: float | None,
         priority: str,
         is_main_thread: bool,
-    ) -> dict[str, _Value]: ...
+    ) -> dict[str, _Output]: ...
 
 def invalid_input(message: str) -> Error: ...
+def unsupported(message: str) -> Error: ...
 def next_record() -> tuple[int, str, str] | None: ...
 def close_log() -> None: ...

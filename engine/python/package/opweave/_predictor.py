@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from opweave import _engine, _opweave
-from opweave._arrays import DTYPES, SupportsDLPack, to_array, to_value
+from opweave._arrays import SupportsDLPack, numpy_type, to_output, to_value
 from opweave._files import Files
 
 if TYPE_CHECKING:
     from opweave._opweave import _Description
 
 _Path = str | os.PathLike[str]
+_Input = ArrayLike | SupportsDLPack | Sequence[Any] | Mapping[Any, Any] | None
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,13 @@ class ValueInfo:
 
     name: str
     dtype: np.dtype[Any] | None
-    """`object` for strings, and `None` if it is unknown."""
+    """`object` for strings, and `None` if it is unknown. In a container, that of the values."""
     shape: tuple[int | str | None, ...] | None
-    """Each size is a number, a name, or `None` for any. `None` if the rank is unknown."""
+    """Each size is a number, a name, or `None` for any. `None` for any rank or a container."""
+    containers: tuple[str, ...] = ()
+    """What is around the elements, from the outside in: `"optional"`, `"sequence"` or `"map"`."""
+    key_dtype: np.dtype[Any] | None = None
+    """That of a map's keys, if it is known."""
 
 
 class _Recipe(TypedDict):
@@ -92,7 +97,7 @@ class Predictor:
 
     @property
     def inputs(self) -> tuple[ValueInfo, ...]:
-        """The inputs that a run must be given."""
+        """The inputs that a run must be given, and those of an optional type."""
         return _describe(self._native().inputs())
 
     @property
@@ -102,15 +107,17 @@ class Predictor:
 
     def run(
         self,
-        inputs: Mapping[str, ArrayLike | SupportsDLPack],
+        inputs: Mapping[str, _Input],
         *,
         timeout: float | None = None,
         priority: Literal["low", "normal", "high"] = "normal",
-    ) -> dict[str, NDArray[Any]]:
+    ) -> dict[str, Any]:
         """Runs the graph without the GIL, and returns its outputs.
 
+        A tensor is an array, a sequence a list, a map a dict, and an empty optional `None`.
+
         Args:
-            inputs: An array or a list for each name. Arrays must not change during the run.
+            inputs: A value for each name. Arrays must not change during the run.
             timeout: After how many seconds the run is cancelled and fails.
             priority: Its priority among the engine's ready work.
 
@@ -121,11 +128,11 @@ class Predictor:
             raise TypeError(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
         native = self._native()
         values = [
-            (name, to_value(name, given, native.input_type(name))) for name, given in inputs.items()
+            (name, to_value(name, given, native.input_types(name))) for name, given in inputs.items()
         ]
         is_main_thread = threading.get_ident() == threading.main_thread().ident
         outputs = native.run(values, timeout, priority, is_main_thread)
-        return {name: to_array(value) for name, value in outputs.items()}
+        return {name: to_output(name, value) for name, value in outputs.items()}
 
     def clone(self) -> Predictor:
         """One that shares the plan and the weights, and whose ordered state starts anew."""
@@ -206,7 +213,10 @@ def _absolute(path: _Path) -> str:
 
 
 def _describe(descriptions: list[_Description]) -> tuple[ValueInfo, ...]:
-    return tuple(
-        ValueInfo(name, DTYPES.get(dtype or ""), None if shape is None else tuple(shape))
-        for name, dtype, shape in descriptions
-    )
+    def describe(name: str, types: list[str], shape: list[int | str | None] | None) -> ValueInfo:
+        containers = tuple(kind for kind in types if kind in ("optional", "sequence", "map"))
+        key, value = ["", "", *types[len(containers) :]][-2:]
+        sizes = None if shape is None else tuple(shape)
+        return ValueInfo(name, numpy_type(value), sizes, containers, numpy_type(key))
+
+    return tuple(describe(*description) for description in descriptions)

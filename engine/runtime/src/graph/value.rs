@@ -94,7 +94,7 @@ impl fmt::Display for Input {
 }
 
 /// What is known of an input or an output before any run.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ValueInfo {
     /// Its name.
@@ -103,12 +103,25 @@ pub struct ValueInfo {
     pub dtype: Option<DType>,
     /// Its sizes, if its rank is known. A named one equals the inputs' size of that name.
     pub shape: Option<Vec<Dim>>,
+    /// [What a container holds](Input::item_types), if the graph declares that.
+    pub item_types: Vec<DType>,
+    /// Whether the graph declares that it may be [none](Tensor::none).
+    pub is_optional: bool,
+}
+
+impl From<&Input> for ValueInfo {
+    fn from(input: &Input) -> Self {
+        let Input { name, dtype, shape, item_types, is_optional } = input.clone();
+        Self { name, dtype: Some(dtype), shape, item_types, is_optional }
+    }
 }
 
 /// The type and shape, such as `f32 [batch, ?]`.
 impl fmt::Display for ValueInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.dtype.map_or("unknown type", DType::name))?;
+        f.write_str(if self.is_optional { "optional " } else { "" })?;
+        let name = self.dtype.map(|dtype| container_name(dtype, &self.item_types));
+        f.write_str(name.as_deref().unwrap_or("unknown type"))?;
         match &self.shape {
             _ if self.dtype.is_some_and(DType::is_container) => Ok(()),
             Some(shape) => write!(f, " [{}]", sizes(shape)),

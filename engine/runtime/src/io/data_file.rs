@@ -41,6 +41,8 @@ impl Reader {
     /// | `.npy`, `.npz`, `.safetensors` | A position of the arrays' first axis |
     /// | A folder | A file's `content` and `name` |
     ///
+    /// For a sequence, a record has a sequence of one item. For a map it has a whole map.
+    ///
     /// Columns, keys and arrays match inputs by name. A pipe can be read only once.
     ///
     /// ```no_run

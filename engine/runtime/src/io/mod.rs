@@ -11,6 +11,7 @@
 mod data_file;
 mod graph_file;
 mod location;
+mod narrow;
 mod numbers;
 mod output_file;
 mod tensor_file;

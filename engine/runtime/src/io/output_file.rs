@@ -31,7 +31,11 @@ pub(super) trait Sink: Send + Sync {
 /// |---|---|
 /// | `.npz` | NumPy arrays that need no pickle; `bf16` is widened to `f32` |
 /// | `.safetensors` | Any type but strings |
-/// | `.jsonl` | An object for each position of the first axis if all tensors share it, or else one object. NaN and the infinities become `null` |
+/// | `.jsonl` | An object for each position of the first axis if all tensors share it, or else one object. NaN and the infinities become strings |
+///
+/// In JSON a sequence is an array, a map an object, and none `null`. The other formats hold a
+/// sequence `y` as `y.0`, `y.1` and so on, and maps as `y.keys` with a row of `y` for each. A
+/// [narrow](crate::DType::NARROW) type that a format lacks is [widened](Tensor::widened).
 ///
 /// ```no_run
 /// use opweave::{OutputFile, Tensor, Tensors};

@@ -18,6 +18,7 @@ impl Tensor {
     /// | `.npy` | A NumPy array |
     /// | `.npz`, `.safetensors` | The entry with the input's name, or the only one |
     /// | `.txt` | One string for each line; a single line also serves an input of rank 0 |
+    /// | `.json` | One value, for an input that is a sequence, a map or optional |
     /// | any other | One of these, recognised by its first bytes |
     ///
     /// The tensor is then [converted](Input::convert) for the input.

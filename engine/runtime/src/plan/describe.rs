@@ -34,7 +34,7 @@ pub struct GraphInfo {
 pub(crate) fn describe(graph: &Graph, settings: &Arc<PredictorSettings>) -> Result<GraphInfo> {
     let usage = Usage::of(graph)?;
     let (catalog, mut unsupported) = (&settings.catalog, usage.unsupported());
-    let unknown = |name: &String| ValueInfo { name: name.clone(), dtype: None, shape: None };
+    let unknown = |name: &String| ValueInfo { name: name.clone(), ..ValueInfo::default() };
 
     let mut flat = lower::lower_supported(graph, catalog, false)?;
     if let Err(error) = infer::infer_and_fold(&mut flat, settings, [true; 2]) {
@@ -49,8 +49,7 @@ pub(crate) fn describe(graph: &Graph, settings: &Arc<PredictorSettings>) -> Resu
         output.shape = output.shape.take().or_else(|| declared.shape.clone());
     }
 
-    let info = |Input { name, dtype, shape, .. }| ValueInfo { name, dtype: Some(dtype), shape };
-    let inputs = graph.inputs.iter().cloned().map(info);
+    let inputs = graph.inputs.iter().map(ValueInfo::from);
     let mut operators = BTreeMap::new();
     for (&(domain, name, _), count) in &usage.operators {
         *operators.entry(full_name(domain, name)).or_default() += count;
@@ -58,7 +57,7 @@ pub(crate) fn describe(graph: &Graph, settings: &Arc<PredictorSettings>) -> Resu
     let constants = usage.graphs.iter().flat_map(|(_, graph)| &graph.constants);
     Ok(GraphInfo {
         inputs: inputs.chain(graph.unsupported.inputs.iter().map(unknown)).collect(),
-        optional_inputs: graph.optional_inputs.iter().cloned().map(info).collect(),
+        optional_inputs: graph.optional_inputs.iter().map(ValueInfo::from).collect(),
         outputs,
         operators,
         weight_bytes: Tensor::distinct_bytes(constants.map(|(_, tensor)| tensor)),
@@ -82,10 +81,16 @@ pub(super) fn outputs(flat: &Flat, inputs: &[Input], declared: &[ValueInfo]) -> 
     let output = |(name, value): &(Arc<str>, usize)| {
         let known = &flat.values[*value];
         let shape = known.shape.as_ref().map(|sizes| sizes.iter().map(dim).collect());
-        ValueInfo { name: name.to_string(), dtype: known.dtype, shape }
+        ValueInfo { name: name.to_string(), dtype: known.dtype, shape, ..ValueInfo::default() }
     };
     let mut outputs: Vec<_> = flat.outputs.iter().map(output).collect();
     for (output, declared) in outputs.iter_mut().zip(declared) {
+        output.is_optional = declared.is_optional;
+        if output.dtype.is_none_or(|it| Some(it) == declared.dtype)
+            && !declared.item_types.is_empty()
+        {
+            (output.dtype, output.item_types) = (declared.dtype, declared.item_types.clone());
+        }
         let shapes = output.shape.as_mut().zip(declared.shape.as_ref());
         let shapes = shapes.filter(|(shape, declared)| shape.len() == declared.len());
         for (dim, declared) in shapes.into_iter().flat_map(|(a, b)| a.iter_mut().zip(b)) {

@@ -59,6 +59,11 @@ impl Tensor {
         Ok(self.parts(DType::Sequence)?.lock().list[..self.len()].to_vec())
     }
 
+    /// One item, if it is a sequence.
+    pub fn item(&self, index: usize) -> Result<Self> {
+        self.parts(DType::Sequence).and_then(|_| self.part(index))
+    }
+
     /// The keys and the values as two vectors, if it is a map.
     pub fn entries(&self) -> Result<(Self, Self)> {
         let list = &self.parts(DType::Map)?.lock().list;

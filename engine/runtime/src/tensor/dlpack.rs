@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use opweave_abi as abi;
-use opweave_plugin::__private::dtype_from_abi;
+use opweave_plugin::__private::{dtype_from_abi, dtype_to_abi};
 
 use crate::base::{Error, Result, ensure};
 use crate::tensor::memory::{Allocation, Storage};
@@ -13,6 +13,10 @@ use crate::tensor::{DType, Tensor, byte_size, check_rank, count, outside_pools};
 
 const VERSION: [u32; 2] = [1, 0];
 const READ_ONLY: u64 = 1;
+/// Since DLPack 1.1: an element of under 8 bits takes a whole byte.
+const PADDED: u64 = 4;
+/// Its address is the data of the containers that this library has given away, and of nothing else.
+static CONTAINER: u8 = 0;
 /// Host memory that CUDA has pinned.
 const DEVICE_CUDA_HOST: i32 = 3;
 
@@ -26,7 +30,8 @@ pub struct DLManagedTensorVersioned {
     pub manager_ctx: *mut c_void,
     /// What the consumer calls, once, to give back the elements and this struct.
     pub deleter: Option<unsafe extern "C" fn(*mut Self)>,
-    /// Bit 0 says that the consumer must not change the elements.
+    /// Bit 0 says that the consumer must not change the elements. Bit 2 says that each element of
+    /// under 8 bits takes a whole byte.
     pub flags: u64,
     /// The elements.
     pub dl_tensor: abi::Tensor,
@@ -36,7 +41,8 @@ impl Tensor {
     /// Takes over a DLPack tensor in host memory. Its elements are never changed.
     ///
     /// They are copied only if they are strided or misaligned, or are booleans with bytes above 1,
-    /// which count as true. Strings have the plugin ABI's type code and layout.
+    /// which count as true. Strings have the plugin ABI's type code and layout. Elements of under
+    /// 8 bits must be flagged as padded. A container must come from [`into_dlpack`](Self::into_dlpack).
     ///
     /// The deleter is called exactly once: before this returns if it fails or copies, and otherwise
     /// by whichever thread drops the last tensor that shares the elements.
@@ -56,7 +62,16 @@ impl Tensor {
         // SAFETY: the caller's promise, for a version whose layout we know. `owner` keeps the
         // elements until it is dropped, which is after any copy.
         unsafe {
+            if let Some(container) = Self::container_in(managed) {
+                return Ok(container);
+            }
             let layout = Layout::read(&(*managed.as_ptr()).dl_tensor)?;
+            if bits(layout.dtype) < 8 && (*managed.as_ptr()).flags & PADDED == 0 {
+                return Err(Error::unsupported(format_args!(
+                    "the {} elements are packed; give each a byte, and set DLPack's flag for padding",
+                    layout.dtype
+                )));
+            }
             let Some(address) = layout.shareable()? else { return layout.copy() };
             let storage =
                 Storage::foreign(Allocation { is_lent: true, ..Allocation::new(address, owner) });
@@ -64,11 +79,29 @@ impl Tensor {
         }
     }
 
+    /// The container, if `managed` is one from [`into_dlpack`](Self::into_dlpack).
+    ///
+    /// # Safety
+    /// `managed` must be valid as DLPack describes.
+    #[doc(hidden)]
+    pub unsafe fn container_in(managed: NonNull<DLManagedTensorVersioned>) -> Option<Self> {
+        let marker = ptr::from_ref(&CONTAINER).cast_mut().cast();
+        let managed = managed.as_ptr();
+        // SAFETY: the caller's promise. Only an `Exported` has the marker and refers to itself.
+        unsafe {
+            let is_ours = (*managed).version[0] == VERSION[0]
+                && (*managed).dl_tensor.data == marker
+                && (*managed).manager_ctx == managed.cast();
+            is_ours.then(|| (*managed.cast::<Exported>()).tensor.clone())
+        }
+    }
+
     /// Gives a tensor in host memory away as DLPack, without copying. The receiver calls the deleter
     /// once, on any thread, and may do so after the engine is gone.
     ///
     /// It is marked read-only unless its memory is the engine's own and nothing else shares it, as
-    /// with most outputs of a run.
+    /// with most outputs of a run. A container shows only its type and length, and can be opened only
+    /// by this library.
     ///
     /// ```
     /// use opweave::Tensor;
@@ -81,12 +114,16 @@ impl Tensor {
     /// # Ok::<(), opweave::Error>(())
     /// ```
     pub fn into_dlpack(self) -> Result<NonNull<DLManagedTensorVersioned>> {
-        self.raw()?;
+        let (is_container, is_padded) = (self.dtype.is_container(), bits(self.dtype) < 8);
+        if !is_container {
+            self.raw()?;
+        }
+        let flags = if self.is_writable() { 0 } else { READ_ONLY };
         let managed = DLManagedTensorVersioned {
-            version: VERSION,
+            version: if DType::NARROW.contains(&self.dtype) { [1, 1] } else { VERSION },
             manager_ctx: ptr::null_mut(),
             deleter: Some(Exported::delete),
-            flags: if self.is_writable() { 0 } else { READ_ONLY },
+            flags: if is_padded { flags | PADDED } else { flags },
             dl_tensor: abi::Tensor::ABSENT,
         };
         let strides = row_major(self.shape());
@@ -94,6 +131,10 @@ impl Tensor {
         // The description points into the tensor, so it is made once that has its place.
         exported.managed.dl_tensor =
             abi::Tensor { strides: exported.strides.as_ptr(), ..exported.tensor.to_abi() };
+        if is_container {
+            exported.managed.dl_tensor.data = ptr::from_ref(&CONTAINER).cast_mut().cast();
+            exported.managed.manager_ctx = ptr::from_mut(exported).cast();
+        }
         Ok(NonNull::from(exported).cast())
     }
 }
@@ -160,6 +201,7 @@ impl Layout {
                 "the DLPack type with code {code}, bits {bits} and lanes {lanes} is not supported"
             ))
         })?;
+        ensure!(!dtype.is_container(), "this {dtype} was not made by this library, or is a copy");
         ensure!(ndim >= 0, "the tensor's rank is {ndim}");
         check_rank(ndim as usize)?;
         ensure!(ndim == 0 || !shape.is_null(), "the tensor has rank {ndim} and a null shape");
@@ -198,6 +240,11 @@ impl Layout {
                     "the offsets of strings must start at 0 and never fall"
                 );
                 true
+            }
+            dtype if is_plain && bits(dtype) < 8 => {
+                // SAFETY: this many bytes, without gaps.
+                let bytes = unsafe { slice::from_raw_parts(self.first, len) };
+                bytes.iter().all(|byte| byte >> bits(dtype) == 0)
             }
             DType::Bool if is_plain => {
                 // SAFETY: this many bytes, without gaps.
@@ -263,6 +310,10 @@ unsafe fn gather<const SIZE: usize>(
             }
         }
     }
+}
+
+fn bits(dtype: DType) -> u8 {
+    dtype_to_abi(dtype).bits
 }
 
 /// The strides of a valid shape without gaps.

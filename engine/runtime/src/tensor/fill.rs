@@ -2,6 +2,8 @@
 
 use std::slice;
 
+use opweave_plugin::__private::dtype_to_abi;
+
 use super::Tensor;
 use super::size::{byte_size, check_bytes, check_count};
 use crate::base::{Error, Result};
@@ -56,6 +58,8 @@ impl Tensor {
             outcome = read(raw);
             if dtype == DType::Bool {
                 raw.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            } else if let bits @ ..8 = dtype_to_abi(dtype).bits {
+                raw.iter_mut().for_each(|byte| *byte &= (1 << bits) - 1);
             }
         });
         outcome.and(tensor)

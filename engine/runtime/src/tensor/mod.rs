@@ -109,7 +109,8 @@ impl Tensor {
         Self::from_strings_in(shape, strings.iter().copied(), outside_pools)
     }
 
-    /// Copies little-endian elements of any type but strings. Any byte but 0 is a true `bool`.
+    /// Copies little-endian elements of any type but strings. Any byte but 0 is a true `bool`, and of
+    /// an element of under 8 bits only the low bits of its byte count.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
         Self::from_bytes_in(dtype, shape, bytes, outside_pools)
     }

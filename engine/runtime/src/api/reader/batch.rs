@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Feed, Stage};
 use crate::base::{Error, Result, ensure, list};
-use crate::tensor::{Tensor, Tensors};
+use crate::tensor::{DType, Tensor, Tensors};
 
 pub(super) struct Batch {
     before: Box<dyn Stage>,
@@ -40,7 +40,17 @@ impl Batch {
                 None => feed.pool.storage(bytes),
             };
             let rows = self.records.iter().map(|record| &record.entries[column].1);
-            Ok((name.clone(), Tensor::stack(rows, memory)?))
+            let joined = match &first.entries[column].1 {
+                it if it.dtype() == DType::Sequence => {
+                    Tensor::sequence(rows.flat_map(Tensor::items).flatten().collect())?
+                }
+                it if it.dtype().is_container() => {
+                    ensure!(self.size == 1, "`{name}` is {it}, which needs batches of one");
+                    it.clone()
+                }
+                _ => Tensor::stack(rows, memory)?,
+            };
+            Ok((name.clone(), joined))
         };
         let entries = first.entries.iter().enumerate().map(stack).collect::<Result<_>>()?;
         let span = first.span.as_ref().zip(last.span.as_ref()).map(|(first, last)| first.to(last));
@@ -84,8 +94,9 @@ fn align(record: &mut Tensors, first: &Tensors) -> Result<()> {
         let found = column + found.ok_or_else(|| other_names(record))?;
         record.entries.swap(column, found);
         let tensor = &record.entries[column].1;
+        let fits = tensor.shape() == wanted.shape() || wanted.dtype().is_container();
         ensure!(
-            tensor.dtype() == wanted.dtype() && tensor.shape() == wanted.shape(),
+            tensor.dtype() == wanted.dtype() && fits,
             "`{name}` is {tensor}, but {wanted} in the first record of its batch; \
              records of different shapes need batches of one"
         );

@@ -14,7 +14,7 @@ use crate::api::Engine;
 use crate::base::Result;
 use crate::device::Gpu;
 use crate::tensor::memory::{Allocation, Pool, Storage, size_class};
-use crate::tensor::{DType, Tensor, Tensors};
+use crate::tensor::{Tensor, Tensors};
 
 pub(super) struct Buffers {
     pool: Arc<Pool>,
@@ -66,8 +66,7 @@ impl Buffers {
     /// Starts to upload an item's tensors. They stay readable on the host, and carry their copies.
     pub(super) fn upload(&self, mut item: Tensors) -> Result<Tensors> {
         let Some((gpu, device)) = &self.on_gpu else { return Ok(item) };
-        let is_wanted =
-            |tensor: &Tensor| tensor.dtype() != DType::String && tensor.twin().is_none();
+        let is_wanted = |tensor: &Tensor| tensor.bytes().is_ok() && tensor.twin().is_none();
         // A buffer comes back when its last reader is enqueued. To wait for that would lose the overlap.
         let is_free =
             |storage: &Storage| storage.uses().is_some_and(|uses| gpu.is_free_ahead(uses));

@@ -114,6 +114,8 @@ impl Reader {
     }
 
     /// Stacks `size` items along a new first axis. The last batch may be short.
+    ///
+    /// Sequences are joined end to end. A map or none stays as it is, and so needs a `size` of 1.
     pub fn batch(self, size: usize) -> Self {
         self.then(("batch's size", size), |before| batch::Batch::new(before, size, true))
     }

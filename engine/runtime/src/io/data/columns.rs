@@ -4,6 +4,7 @@ use super::Request;
 use super::field::fixed_count;
 use crate::base::{Error, Result, ensure, list};
 use crate::graph::Input;
+use crate::tensor::DType;
 
 /// What a data set offers for each record.
 pub(super) struct Columns<'a> {
@@ -14,7 +15,7 @@ pub(super) struct Columns<'a> {
 }
 
 impl Columns<'_> {
-    /// The positions that fill each input; never none.
+    /// The positions that fill each input. Only a map may get none.
     pub(super) fn bind(&self, request: &Request) -> Result<Vec<Vec<usize>>> {
         if request.options.columns.is_empty()
             && self.names.iter().all(String::is_empty)
@@ -25,6 +26,7 @@ impl Columns<'_> {
         let bind = |input| {
             let chosen = self.chosen(input, request)?;
             chosen
+                .or_else(|| is_map(input).then(|| self.free(request)))
                 .or_else(|| self.all_for(input, request))
                 .ok_or_else(|| self.unmatched(input, request))
         };
@@ -50,8 +52,17 @@ impl Columns<'_> {
             Some(spec) => {
                 self.select(spec).map(Some).map_err(|e| e.context(format_args!("`{name}={spec}`")))
             }
+            None if is_map(input) => Ok(self.find(name)?.map(|at| vec![at])),
             None => Ok(self.find(name)?.map(|at| vec![at]).or_else(|| self.numbered(input))),
         }
+    }
+
+    /// Those that no input has chosen, from the first that has a name.
+    fn free(&self, request: &Request) -> Vec<usize> {
+        let chosen = |input| self.chosen(input, request).ok().flatten();
+        let taken: Vec<_> = request.inputs.iter().filter_map(chosen).flatten().collect();
+        let first = self.names.iter().position(|name| !name.is_empty()).unwrap_or(0);
+        (first..self.names.len()).filter(|at| !taken.contains(at)).collect()
     }
 
     /// The one of this name; failing that, the one that differs only in case, spaces and punctuation.
@@ -169,11 +180,8 @@ impl Columns<'_> {
 
     /// A spec for `count` values, from those that fill no other input. An id is not one of several.
     fn example(&self, count: usize, request: &Request) -> Option<String> {
-        let chosen = |input| self.chosen(input, request).ok().flatten();
-        let taken: Vec<_> = request.inputs.iter().filter_map(chosen).flatten().collect();
-        let first = self.names.iter().position(|name| !name.is_empty()).unwrap_or(0);
-        let is_free = |at: &usize| !taken.contains(at) && (count == 1 || !is_id(&self.names[*at]));
-        let free: Vec<_> = (first..self.names.len()).filter(is_free).collect();
+        let mut free = self.free(request);
+        free.retain(|&at| count == 1 || !is_id(&self.names[at]));
         match free.windows(count).find(|run| run[count - 1] - run[0] == count - 1) {
             Some([first, .., last]) => Some(format!("{}..{}", first + 1, last + 1)),
             // A key or an array often holds several values, but a cell seldom does.
@@ -210,6 +218,10 @@ pub(super) fn count_named<'a>(cells: impl Iterator<Item = &'a str>, request: &Re
         }
     };
     request.inputs.iter().filter(is_named).count()
+}
+
+pub(super) fn is_map(input: &Input) -> bool {
+    input.dtype() == DType::Map
 }
 
 pub(super) fn spec_for<'a>(input: &Input, request: &'a Request) -> Option<&'a str> {

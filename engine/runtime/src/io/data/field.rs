@@ -4,27 +4,35 @@ use std::sync::Arc;
 
 use opweave_plugin::__private::{narrow, widen};
 
+use super::nested::Entries;
 use crate::base::{Error, Result, ensure};
 use crate::graph::{Dim, Input};
-use crate::io::numbers::integer_range;
-use crate::tensor::memory::Pool;
+use crate::io::narrow::SmallFloat;
+use crate::io::numbers::{integer_bytes, integer_range};
+use crate::tensor::memory::Storage;
 use crate::tensor::{DType, Tensor, bf16, f16};
 
 /// Elements of an input's type, in buffers that serve every record.
 pub(super) struct Field {
-    name: Arc<str>,
+    pub(super) name: Arc<str>,
     input: Input,
     /// Little-endian numbers, or the strings end to end.
     pub(super) bytes: Vec<u8>,
     /// Where each string starts, and where the last ends.
     bounds: Vec<usize>,
     shape: Vec<usize>,
+    /// For a map, what it has in place of elements.
+    map: Option<Box<Entries>>,
 }
 
 impl Field {
     pub(super) fn new(input: &Input) -> Self {
-        let (name, input) = (input.name().into(), input.clone());
-        Self { name, input, bytes: vec![], bounds: vec![0], shape: vec![] }
+        let (name, map) = (input.name().into(), Entries::of(input).map(Box::new));
+        Self { name, input: input.clone(), bytes: vec![], bounds: vec![0], shape: vec![], map }
+    }
+
+    pub(super) fn map(&mut self) -> Option<&mut Entries> {
+        self.map.as_deref_mut()
     }
 
     pub(super) fn dtype(&self) -> DType {
@@ -39,6 +47,7 @@ impl Field {
     pub(super) fn clear(&mut self) {
         self.bytes.clear();
         self.bounds.truncate(1);
+        self.map().map(Entries::clear);
     }
 
     pub(super) fn push_string(&mut self, string: &[u8]) {
@@ -56,7 +65,7 @@ impl Field {
         let dtype = self.dtype();
         if let Some(range) = integer_range(dtype).or((dtype == DType::Bool).then_some(0..=1)) {
             ensure!(range.contains(&value), "{value} does not fit {dtype}");
-            self.bytes.extend_from_slice(&value.to_le_bytes()[..dtype.size()]);
+            self.bytes.extend_from_slice(&integer_bytes(value, &range)[..dtype.size()]);
             return Ok(());
         }
         // It is rounded once, not by way of the nearest `f64`.
@@ -82,10 +91,19 @@ impl Field {
             DType::BF16 => push!(bf16::from_f32(narrow(value))),
             DType::F32 => push!(value as f32),
             DType::F64 => push!(value),
-            dtype => return Err(Error::invalid(format_args!("{dtype} cannot hold {value}"))),
+            dtype => {
+                let bits = SmallFloat::of(dtype).and_then(|float| float.nearest(value));
+                let unfit = || Error::invalid(format_args!("{value:e} does not fit {dtype}"));
+                self.bytes.push(bits.ok_or_else(unfit)?);
+                value
+            }
         };
         ensure!(stored.is_finite() == value.is_finite(), "{value:e} does not fit {}", self.dtype());
         Ok(())
+    }
+
+    pub(super) fn set_shape(&mut self, shape: &[usize]) {
+        shape.clone_into(&mut self.shape);
     }
 
     /// Takes the input's shape for elements that came in the shape `found`. The two may differ in
@@ -134,15 +152,15 @@ impl Field {
         Ok(())
     }
 
-    pub(super) fn entry(&self, pool: &Arc<Pool>) -> Result<(Arc<str>, Tensor)> {
-        let memory = |bytes| pool.storage(bytes);
-        let tensor = if self.dtype() == DType::String {
+    pub(super) fn tensor(&mut self, memory: &dyn Fn(usize) -> Result<Storage>) -> Result<Tensor> {
+        if let Some(map) = self.map() {
+            map.tensor(memory)
+        } else if self.dtype() == DType::String {
             let strings = self.bounds.windows(2).map(|pair| &self.bytes[pair[0]..pair[1]]);
             Tensor::from_strings_in(&self.shape, strings, memory)
         } else {
             Tensor::from_bytes_in(self.dtype(), &self.shape, &self.bytes, memory)
-        };
-        Ok((self.name.clone(), tensor?))
+        }
     }
 }
 

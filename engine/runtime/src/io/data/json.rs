@@ -29,6 +29,14 @@ pub(super) fn members(text: &str, members: &mut Vec<Member>) -> Result<()> {
     json.end()
 }
 
+/// The items of the list that is all of `text`.
+pub(super) fn list(text: &str) -> Result<Vec<&str>> {
+    let (mut json, mut items) = (Json { text, at: 0 }, Vec::new());
+    json.expect(b'[', "a list")?;
+    json.items(b']', |json| json.skip(0).map(|item| items.push(&text[item])))?;
+    json.end().map(|()| items)
+}
+
 /// The content of a string that is given with its quotes.
 pub(super) fn unquote(string: &str) -> Result<Cow<'_, str>> {
     if !string.contains('\\') {

@@ -10,6 +10,7 @@ mod folder;
 mod format;
 mod json;
 mod lines;
+mod nested;
 mod objects;
 mod stream;
 mod table;
@@ -26,13 +27,15 @@ use std::sync::{Arc, Mutex};
 
 use self::field::Field;
 use self::folder::Folder;
+use self::nested::Entries;
+pub(super) use self::nested::read as read_json;
 use self::stream::Stream;
 use super::DataOptions;
 use super::location::Location;
 use crate::api::reader::{Feed, Stage};
 use crate::base::{Error, Result, ensure, list};
 use crate::graph::Input;
-use crate::tensor::{Span, Tensors};
+use crate::tensor::{DType, Span, Tensor, Tensors};
 
 /// The most bytes of one record.
 const LARGEST_RECORD: usize = 256 << 20;
@@ -47,7 +50,10 @@ trait Source: Send {
 struct Request {
     /// The data set's name in messages.
     name: Arc<str>,
+    /// In place of a sequence, the one item of it that a record holds.
     inputs: Vec<Input>,
+    /// For each input, whether it stands for such an item.
+    are_items: Vec<bool>,
     options: DataOptions,
     /// The warnings so far, which a later pass does not repeat.
     warned: Arc<Mutex<HashSet<String>>>,
@@ -71,6 +77,11 @@ impl Request {
             ensure!(
                 input.shape() != Some(&[]),
                 "input `{}` has rank 0, but a data set needs a first axis to put its records along",
+                input.name()
+            );
+            ensure!(
+                !input.dtype().is_container() || Entries::of(input).is_some(),
+                "input `{}` does not declare what it holds",
                 input.name()
             );
         }
@@ -98,9 +109,12 @@ pub(super) fn open(path: &Path, inputs: &[Input], options: &DataOptions) -> Resu
     let location = (path.as_os_str() != "-").then(|| Location::parse(path)).transpose()?;
     let name: Arc<str> =
         location.as_ref().map_or("standard input".into(), |at| at.to_string().into());
+    let is_sequence = |input: &Input| input.dtype() == DType::Sequence;
+    let item = |it: &Input| if is_sequence(it) { it.part(it.item_types()) } else { it.clone() };
     let request = Request {
         name: name.clone(),
-        inputs: inputs.into(),
+        inputs: inputs.iter().map(item).collect(),
+        are_items: inputs.iter().map(is_sequence).collect(),
         options: options.clone(),
         warned: Arc::default(),
     };
@@ -144,8 +158,11 @@ impl Stage for DataSet {
         let span = self.source.read(&mut self.fields).map_err(|e| e.context(&self.request.name))?;
         let Some(span) = span else { return Ok(None) };
         let mut entries = Vec::with_capacity(self.fields.len());
-        for field in &self.fields {
-            entries.push(field.entry(feed.pool).map_err(|error| error.context(&span))?);
+        for (field, &is_item) in self.fields.iter_mut().zip(&self.request.are_items) {
+            let tensor = field.tensor(&|bytes| feed.pool.storage(bytes));
+            let tensor = tensor.map_err(|error| error.context(&span))?;
+            let value = if is_item { Tensor::sequence(vec![tensor])? } else { tensor };
+            entries.push((field.name.clone(), value));
         }
         Ok(Some(Tensors { entries, span: Some(span) }))
     }

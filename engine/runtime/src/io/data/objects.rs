@@ -1,6 +1,6 @@
 //! JSON Lines: an object on each line.
 
-use super::columns::{Columns, alike, number_after, spec_for};
+use super::columns::{Columns, alike, is_map, number_after, spec_for};
 use super::field::Field;
 use super::json::{self, Member};
 use super::lines::Lines;
@@ -11,7 +11,7 @@ use crate::tensor::Span;
 pub(super) struct Objects {
     lines: Lines,
     /// The keys that fill each input, as the first object has them. `None` if the lines hold bare
-    /// values for a sole input.
+    /// values for a sole input. A map without keys here takes all that no other input does.
     keys: Option<Vec<Vec<String>>>,
     /// The inputs that are filled by keys such as `x0` and `x1`, and by how many.
     numbered: Vec<(String, usize)>,
@@ -43,6 +43,7 @@ impl Objects {
         if request.inputs.len() == 1
             && request.options.columns.is_empty()
             && !line.trim_start().starts_with('{')
+            && !is_map(&request.inputs[0])
         {
             return Ok(());
         }
@@ -50,10 +51,13 @@ impl Objects {
         let names =
             self.members.iter().map(|(key, _)| Ok(json::unquote(&line[key.clone()])?.into()));
         let names: Vec<String> = names.collect::<Result<_>>()?;
-        let bound = Columns { kind: "key", names: &names }.bind(request)?;
-        for (input, positions) in request.inputs.iter().zip(&bound) {
+        let columns = Columns { kind: "key", names: &names };
+        let mut bound = columns.bind(request)?;
+        for (input, positions) in request.inputs.iter().zip(&mut bound) {
             let is_numbered = |&at: &usize| number_after(input.name(), &names[at]).is_some();
-            if spec_for(input, request).is_none() && positions.iter().all(is_numbered) {
+            if is_map(input) {
+                *positions = columns.chosen(input, request)?.unwrap_or_default();
+            } else if spec_for(input, request).is_none() && positions.iter().all(is_numbered) {
                 self.numbered.push((input.name().into(), positions.len()));
             }
         }
@@ -68,11 +72,24 @@ impl Objects {
         let in_line = |error: Error| error.context(format_args!("line {number}"));
         let Some(keys) = &self.keys else { return fill(&mut fields[0], line, 1).map_err(in_line) };
         json::members(line, &mut self.members).map_err(in_line)?;
-        for (field, keys) in fields.iter_mut().zip(keys) {
-            for key in keys {
-                let value = find(line, &self.members, key);
-                let filled = value.and_then(|value| fill(field, value, keys.len()));
-                filled.map_err(|error| in_line(error.context(format_args!("key `{key}`"))))?;
+        let in_key = |key: &str, error: Error| in_line(error.context(format_args!("key `{key}`")));
+        for (field, own) in fields.iter_mut().zip(keys) {
+            for key in own {
+                let filled = find(line, &self.members, key).and_then(|value| match field.map() {
+                    Some(map) if own.len() == 1 && map.is_whole(key, value) => {
+                        map.push_object(value)
+                    }
+                    Some(map) => map.push(key, value),
+                    None => fill(field, value, own.len()),
+                });
+                filled.map_err(|error| in_key(key, error))?;
+            }
+            let Some(map) = field.map().filter(|_| own.is_empty()) else { continue };
+            for (key, value) in &self.members {
+                let key = json::unquote(&line[key.clone()]).map_err(in_line)?;
+                if keys.iter().flatten().all(|taken| *taken != key) {
+                    map.push(&key, &line[value.clone()]).map_err(|error| in_key(&key, error))?;
+                }
             }
         }
         self.check_numbered().map_err(in_line)

@@ -119,7 +119,7 @@ impl Reader<'_> {
             }
             let declared =
                 self.supported(declared_output(&info), format_args!("output `{}`", info.name))?;
-            let unknown = || ValueInfo { name: info.name.clone(), dtype: None, shape: None };
+            let unknown = || ValueInfo { name: info.name.clone(), ..ValueInfo::default() };
             self.graph.declared.push(declared.unwrap_or_else(unknown));
             self.graph.outputs.push((info.name.clone(), info.name));
         }

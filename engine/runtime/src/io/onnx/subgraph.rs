@@ -60,7 +60,7 @@ impl Reader<'_> {
         }
         for info in source.output {
             let info: proto::ValueInfo = decode(info)?;
-            let unknown = |_| ValueInfo { name: info.name.clone(), dtype: None, shape: None };
+            let unknown = |_| ValueInfo { name: info.name.clone(), ..ValueInfo::default() };
             graph.declared.push(declared_output(&info).unwrap_or_else(unknown));
             graph.outputs.push((info.name.clone(), info.name));
         }

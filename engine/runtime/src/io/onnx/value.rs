@@ -72,8 +72,9 @@ pub(super) fn declared_input(info: &proto::ValueInfo) -> Result<Input> {
 }
 
 pub(super) fn declared_output(info: &proto::ValueInfo) -> Result<ValueInfo> {
-    let Declared { types, shape, .. } = declared(info)?;
-    Ok(ValueInfo { name: info.name.clone(), dtype: types.first().copied(), shape })
+    let Declared { is_optional, types, shape } = declared(info)?;
+    let (dtype, item_types) = (types.first().copied(), types.into_iter().skip(1).collect());
+    Ok(ValueInfo { name: info.name.clone(), dtype, shape, item_types, is_optional })
 }
 
 /// An input that has an initializer. A declared shape that the initializer does not fit is ignored.

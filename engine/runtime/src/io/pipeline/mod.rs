@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use self::data::DataReader;
-use self::schema::{Keyed, Table, Type};
+use self::schema::{InputType, Keyed, Table};
 use self::source::Source;
 use super::graph_file::GraphFormat;
 use super::location::Location;
@@ -152,10 +152,13 @@ impl Loader {
     }
 }
 
-fn input(name: &str, schema::Input { r#type: Type(dtype), shape }: schema::Input) -> Result<Input> {
+fn input(name: &str, schema::Input { r#type, shape }: schema::Input) -> Result<Input> {
+    let InputType { is_optional, mut types } = r#type;
+    let dtype = types.remove(0);
+    ensure!(shape.is_none() || !dtype.is_container(), "a {dtype} has no `shape`");
     check_rank(shape.as_ref().map_or(0, Vec::len))?;
     let shape = shape.map(|sizes| sizes.into_iter().map(|size| size.0).collect());
-    Ok(Input::new(name, dtype, shape))
+    Ok(Input { item_types: types, is_optional, ..Input::new(name, dtype, shape) })
 }
 
 fn check_keys(node: &schema::Node) -> Result<()> {

@@ -33,7 +33,7 @@ pub(super) struct Pipeline {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Input {
-    pub(super) r#type: Type,
+    pub(super) r#type: InputType,
     pub(super) shape: Option<Vec<Size>>,
 }
 
@@ -92,9 +92,42 @@ impl TryFrom<String> for Type {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        let dtype = DType::ALL.iter().find(|dtype| dtype.name() == name);
-        let unknown = || format!("unknown type `{name}`, expected one of {}", list(DType::ALL));
-        dtype.copied().map(Self).ok_or_else(unknown)
+        element_type(&name).map(Self)
+    }
+}
+
+fn element_type(name: &str) -> Result<DType, String> {
+    let dtype = DType::ALL.iter().chain(DType::NARROW).find(|dtype| dtype.name() == name);
+    let unknown = || format!("unknown type `{name}`, expected one of {}", list(DType::ALL));
+    dtype.copied().ok_or_else(unknown)
+}
+
+/// Such as `f32` or `optional sequence of map from i64 to f32`.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct InputType {
+    pub(super) is_optional: bool,
+    /// Its own, and then its items'.
+    pub(super) types: Vec<DType>,
+}
+
+impl TryFrom<String> for InputType {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let value = name.strip_prefix("optional ");
+        let (is_optional, value) = (value.is_some(), value.unwrap_or(&name));
+        let item = value.strip_prefix("sequence of ");
+        let (mut types, item) =
+            (Vec::from_iter(item.and(Some(DType::Sequence))), item.unwrap_or(value));
+        match item.strip_prefix("map from ").and_then(|rest| rest.split_once(" to ")) {
+            None => types.push(element_type(item)?),
+            Some((key @ ("i64" | "string"), value)) => {
+                types.extend([DType::Map, element_type(key)?, element_type(value)?]);
+            }
+            Some((key, _)) => return Err(format!("a map's keys are i64 or strings, not {key}")),
+        }
+        Ok(Self { is_optional, types })
     }
 }
 

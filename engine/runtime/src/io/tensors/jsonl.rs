@@ -1,13 +1,14 @@
-//! JSON Lines: objects that hold tensors as nested arrays.
+//! JSON Lines: objects that hold tensors and sequences as nested arrays, and maps as objects.
 
 use std::io::Write;
 use std::ops::RangeInclusive;
 
-use serde::{Serialize, Serializer};
+use serde::{Serialize, Serializer, ser};
 
 use super::blame;
 use super::temporary::TemporaryFile;
 use crate::base::{Error, Result};
+use crate::io::narrow::SmallFloat;
 use crate::io::numbers::{integer_at, integer_range};
 use crate::io::output_file::{Named, Sink};
 use crate::io::unavailable;
@@ -29,18 +30,23 @@ impl Sink for Objects {
 fn write(mut file: impl Write, tensors: &[Named<'_>]) -> Result<()> {
     let elements = tensors.iter().map(|(name, tensor)| Elements::of(tensor).map_err(blame(name)));
     let elements = elements.collect::<Result<Vec<_>>>()?;
-    let mut first_axes = tensors.iter().map(|(_, tensor)| tensor.shape().first());
+    let mut first_axes = tensors.iter().map(|(_, tensor)| axes(tensor).first());
     let rows = first_axes.next().flatten().filter(|&rows| first_axes.all(|n| n == Some(rows)));
 
     for row in 0..rows.copied().unwrap_or(1) {
         let fields = tensors.iter().zip(&elements).map(|((name, tensor), elements)| {
-            let shape = &tensor.shape()[usize::from(rows.is_some())..];
+            let shape = &axes(tensor)[usize::from(rows.is_some())..];
             (name, Block { elements, shape, index: row })
         });
         serde_json::Serializer::new(&mut file).collect_map(fields).map_err(unavailable)?;
         file.write_all(b"\n").map_err(unavailable)?;
     }
     Ok(())
+}
+
+/// The sizes of a value's nested arrays.
+fn axes(tensor: &Tensor) -> &[usize] {
+    if matches!(tensor.dtype(), DType::Map | DType::None) { &[] } else { tensor.shape() }
 }
 
 /// A tensor's elements, each of which can be had in a type that serde knows.
@@ -54,11 +60,26 @@ enum Elements<'a> {
     Double(&'a [f64]),
     /// All the strings, and their offsets.
     Text(&'a str, &'a [usize]),
+    Small(&'a [u8], SmallFloat),
+    Items(Vec<Tensor>),
+    /// The keys and the values of a single map.
+    Map(Vec<Tensor>),
+    None,
 }
 
 impl<'a> Elements<'a> {
     fn of(tensor: &'a Tensor) -> Result<Self> {
+        if let Some(float) = SmallFloat::of(tensor.dtype()) {
+            return Ok(Self::Small(tensor.bytes()?, float));
+        }
+        let parts = || {
+            let parts = tensor.all_parts();
+            parts.iter().try_for_each(|part| Elements::of(part).map(drop)).map(|()| parts)
+        };
         Ok(match tensor.dtype() {
+            DType::None => Self::None,
+            DType::Map => Self::Map(parts()?),
+            DType::Sequence => Self::Items(parts()?),
             DType::Bool => Self::Bool(tensor.data()?),
             DType::F16 => Self::Half(tensor.data()?),
             DType::BF16 => Self::Brain(tensor.data()?),
@@ -93,6 +114,7 @@ struct Block<'a> {
 impl Serialize for Block<'_> {
     fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
         let Self { elements, shape, index } = *self;
+        let open = |part| Elements::of(part).map_err(ser::Error::custom);
         match (shape, elements) {
             ([size, shape @ ..], _) => json.collect_seq((0..*size).map(|at| Self {
                 elements,
@@ -107,6 +129,19 @@ impl Serialize for Block<'_> {
             ([], Elements::Brain(values)) => float(values[index].to_f32(), json),
             ([], Elements::Single(values)) => float(values[index], json),
             ([], Elements::Double(values)) => float(values[index], json),
+            ([], Elements::Small(bytes, small)) => float(small.value(bytes[index]), json),
+            ([], Elements::Items(items)) => {
+                let item = &items[index];
+                Block { elements: &open(item)?, shape: axes(item), index: 0 }.serialize(json)
+            }
+            ([], Elements::Map(parts)) => {
+                let (keys, values) = (&open(&parts[0])?, &open(&parts[1])?);
+                let at = |elements, index| Block { elements, shape, index };
+                json.collect_map(
+                    (0..parts[0].len()).map(|index| (at(keys, index), at(values, index))),
+                )
+            }
+            ([], Elements::None) => json.serialize_none(),
             ([], Elements::Text(text, offsets)) => {
                 text[offsets[index]..offsets[index + 1]].serialize(json)
             }

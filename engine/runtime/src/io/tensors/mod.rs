@@ -1,8 +1,10 @@
 //! The formats of tensor files, and the choice between them.
 
+mod entries;
 mod jsonl;
 pub(super) mod npy;
 pub(super) mod npz;
+mod parts;
 pub(super) mod safetensors;
 mod spill;
 mod spool;
@@ -15,8 +17,8 @@ use std::path::Path;
 use self::spool::Archive;
 use self::temporary::TemporaryFile;
 use super::output_file::Sink;
-use super::text;
-use crate::base::{Error, Result, ensure, list};
+use super::{data, text};
+use crate::base::{Error, Result, ensure};
 use crate::graph::Input;
 use crate::tensor::{DType, Tensor};
 
@@ -46,10 +48,22 @@ pub(super) fn decode(
         "npy" | "npz" | "safetensors" | "txt" => extension,
         _ => recognise(bytes).unwrap_or("txt"),
     };
-    let tensor = match format {
-        "npy" => npy::read(bytes),
-        "npz" => npz::read(bytes, name),
-        "safetensors" => safetensors::read(bytes, name),
+    let is_container = |input: &Input| input.dtype().is_container();
+    let tensor = match (format, input.filter(|it| is_container(it) || it.is_optional())) {
+        ("npz", Some(input)) => npz::open(bytes)?.value(input),
+        ("safetensors", Some(input)) => safetensors::open(bytes)?.value(input),
+        ("txt", Some(input))
+            if extension == "json" || is_container(input) && extension.is_empty() =>
+        {
+            data::read_json(&text::decode(bytes)?, input)
+        }
+        (_, Some(input)) if is_container(input) => Err(Error::invalid(format_args!(
+            "input `{name}` is {input}, which needs a .json, .npz or .safetensors file, \
+             or a data set (`--data`)"
+        ))),
+        ("npy", _) => npy::read(bytes),
+        ("npz", _) => npz::read(bytes, name),
+        ("safetensors", _) => safetensors::read(bytes, name),
         _ if input.is_some() && holds_records(extension) => Err(Error::invalid(format_args!(
             "a .{extension} file holds records, not one tensor: read it as a data set (`--data`), \
              or name it .txt to take each line as text"
@@ -81,14 +95,6 @@ fn read_lines(bytes: &[u8], input: Option<&Input>) -> Result<Tensor> {
         }
         _ => Tensor::from_strings(&[lines.len()], &lines),
     }
-}
-
-/// The position of `wanted` among an archive's entries, or of its only one.
-fn choose(entries: &[String], wanted: &str) -> Result<usize> {
-    let position = entries.iter().position(|entry| entry == wanted);
-    position.or((entries.len() == 1).then_some(0)).ok_or_else(|| {
-        Error::invalid(format_args!("no entry is named `{wanted}`; there are {}", list(entries)))
-    })
 }
 
 /// Puts a tensor's name in front of an error.

@@ -8,28 +8,35 @@ use std::io::{self, BufWriter, Cursor, Read, Seek, SeekFrom, Write};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use super::entries::Entries;
+use super::npy;
 use super::spool::{Format, Spool};
-use super::{blame, choose, npy};
 use crate::base::{Error, Result};
 use crate::io::unavailable;
 use crate::tensor::Tensor;
 
-pub(super) const FORMAT: Format = Format { admit: |_, tensor| npy::admit(tensor), write };
+pub(super) const FORMAT: Format =
+    Format { admit: |_, tensor| npy::admit(tensor).and_then(|()| tensor.widened()), write };
 
 pub(super) fn recognises(bytes: &[u8]) -> bool {
     bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06")
 }
 
 pub(super) fn read(bytes: &[u8], wanted: &str) -> Result<Tensor> {
+    open(bytes)?.tensor(wanted)
+}
+
+pub(super) fn open(bytes: &[u8]) -> Result<Entries<'_>> {
     let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;
     let names = names(&archive)?;
-    let index = choose(&names, wanted)?;
-
-    let entry = archive.by_index(index).map_err(damaged)?;
-    // The stated size only bounds the reading. Trying for one more byte checks the checksum.
-    let (most, mut content) = (entry.size().saturating_add(1), Vec::new());
-    entry.take(most).read_to_end(&mut content).map_err(damaged)?;
-    npy::read(&content).map_err(blame(&names[index]))
+    let read = move |index| {
+        let entry = archive.by_index(index).map_err(damaged)?;
+        // The stated size only bounds the reading. Trying for one more byte checks the checksum.
+        let (most, mut content) = (entry.size().saturating_add(1), Vec::new());
+        entry.take(most).read_to_end(&mut content).map_err(damaged)?;
+        npy::read(&content)
+    };
+    Ok(Entries { names, read: Box::new(read) })
 }
 
 /// The names of the arrays, in the archive's order.

@@ -6,8 +6,8 @@ use std::io::{BufWriter, Read, Write};
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
+use super::entries::Entries;
 use super::spool::{Format, Spool};
-use super::{blame, choose};
 use crate::base::{Error, Result, ensure};
 use crate::io::unavailable;
 use crate::tensor::{DType, Tensor, byte_size};
@@ -16,7 +16,7 @@ pub(super) const FORMAT: Format = Format { admit, write };
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
-const TYPES: [(DType, Dtype); 13] = [
+const TYPES: [(DType, Dtype); 18] = [
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
     (DType::F32, Dtype::F32),
@@ -30,6 +30,11 @@ const TYPES: [(DType, Dtype); 13] = [
     (DType::U32, Dtype::U32),
     (DType::U64, Dtype::U64),
     (DType::Bool, Dtype::BOOL),
+    (DType::F8E4M3FN, Dtype::F8_E4M3),
+    (DType::F8E4M3FNUZ, Dtype::F8_E4M3FNUZ),
+    (DType::F8E5M2, Dtype::F8_E5M2),
+    (DType::F8E5M2FNUZ, Dtype::F8_E5M2FNUZ),
+    (DType::F8E8M0, Dtype::F8_E8M0),
 ];
 
 /// A file starts with the header's length in 64 bits, and the header with a brace.
@@ -38,12 +43,17 @@ pub(super) fn recognises(bytes: &[u8]) -> bool {
 }
 
 pub(super) fn read(bytes: &[u8], wanted: &str) -> Result<Tensor> {
+    open(bytes)?.tensor(wanted)
+}
+
+pub(super) fn open(bytes: &[u8]) -> Result<Entries<'_>> {
     let header = Header::read(bytes, bytes.len() as u64)?;
-    let index = choose(&header.names, wanted)?;
-    let tensor = header.entry(index).and_then(|(dtype, shape, start)| {
+    let names = header.names.clone();
+    let read = move |index| {
+        let (dtype, shape, start) = header.entry(index)?;
         Tensor::from_bytes(dtype, shape, &bytes[start as usize..][..byte_size(dtype, shape, 0)?])
-    });
-    tensor.map_err(blame(&header.names[index]))
+    };
+    Ok(Entries { names, read: Box::new(read) })
 }
 
 /// Entries that cover the rest of a file without gaps.
@@ -86,9 +96,11 @@ impl Header {
     }
 }
 
-fn admit(name: &str, tensor: &Tensor) -> Result<()> {
+fn admit(name: &str, tensor: &Tensor) -> Result<Tensor> {
     ensure!(name != "__metadata__", "safetensors reserves this name");
-    type_for(tensor.dtype()).map(drop)
+    let tensor =
+        if type_for(tensor.dtype()).is_ok() { tensor.clone() } else { tensor.widened()? };
+    type_for(tensor.dtype()).map(|_| tensor)
 }
 
 fn type_for(dtype: DType) -> Result<Dtype> {

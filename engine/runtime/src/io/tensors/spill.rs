@@ -47,13 +47,9 @@ impl Spilled {
     pub(super) fn new(spill: &Arc<Mutex<Spill>>) -> Self {
         Self { spill: spill.clone(), parts: VecDeque::new(), buffer: VecDeque::new() }
     }
-}
 
-impl Write for Spilled {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.buffer.len() + bytes.len() <= MOST_BUFFERED {
-            return self.buffer.write(bytes);
-        }
+    /// Moves the buffer's bytes, and then these, to the file.
+    fn spill(&mut self, bytes: &[u8]) -> io::Result<()> {
         let mut spill = self.spill.lock();
         for bytes in
             [&*self.buffer.make_contiguous(), bytes].into_iter().filter(|it| !it.is_empty())
@@ -65,11 +61,21 @@ impl Write for Spilled {
             }
         }
         self.buffer.clear();
-        Ok(bytes.len())
+        Ok(())
+    }
+}
+
+impl Write for Spilled {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.buffer.len() + bytes.len() <= MOST_BUFFERED {
+            return self.buffer.write(bytes);
+        }
+        self.spill(bytes).map(|()| bytes.len())
     }
 
+    /// Frees the buffer too.
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.spill(&[]).map(|()| self.buffer.shrink_to_fit())
     }
 }
 

@@ -1,11 +1,11 @@
 //! Batches on their way to a format that needs each array whole, and its shape first.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::path::Path;
 
 use super::blame;
+use super::parts::Parts;
 use super::spill::{Spill, Spilled};
 use super::temporary::TemporaryFile;
 use crate::base::{Error, Result, ensure, list};
@@ -15,11 +15,13 @@ use crate::tensor::{DType, Tensor};
 
 /// The size of a buffer.
 const CHUNK: usize = 1 << 16;
-const ADVICE: &str = "write .jsonl, where batches may differ";
+pub(super) const ADVICE: &str = "write .jsonl, where batches may differ";
+
+/// Gives a tensor a type that a format has, or refuses what that cannot hold.
+pub(super) type Admit = fn(&str, &Tensor) -> Result<Tensor>;
 
 pub(super) struct Format {
-    /// Refuses what the format cannot hold.
-    pub(super) admit: fn(&str, &Tensor) -> Result<()>,
+    pub(super) admit: Admit,
     pub(super) write: fn(&mut BufWriter<File>, Vec<Spool>) -> Result<()>,
 }
 
@@ -27,54 +29,65 @@ pub(super) struct Archive {
     temporary: TemporaryFile,
     format: Format,
     /// `None` before the first batch.
-    arrays: Option<Vec<Spool>>,
+    outputs: Option<Vec<Parts>>,
 }
 
 impl Archive {
     pub(super) fn new(temporary: TemporaryFile, format: Format) -> Self {
-        Self { temporary, format, arrays: None }
+        Self { temporary, format, outputs: None }
     }
 }
 
 impl Sink for Archive {
     fn append(&mut self, batch: &[Named<'_>]) -> Result<()> {
-        let folder = self.temporary.folder();
-        let arrays = self.arrays.get_or_insert_with(|| Spool::for_each(batch, folder));
+        let outputs = self.outputs.get_or_insert_with(|| {
+            let (spill, admit) = (Spill::new(self.temporary.folder()), self.format.admit);
+            batch
+                .iter()
+                .map(|(name, first)| Parts::new(name, first, spill.clone(), admit))
+                .collect()
+        });
         let by_name: HashMap<_, _> = batch.iter().map(|named| (named.0, named)).collect();
-        let find = |array: &Spool| by_name.get(array.name.as_str()).copied();
+        let find = |output: &Parts| by_name.get(output.name.as_str()).copied();
         ensure!(
-            batch.len() == arrays.len() && arrays.iter().all(|array| find(array).is_some()),
+            batch.len() == outputs.len() && outputs.iter().all(|output| find(output).is_some()),
             "this batch has {}, but the first has {}; {ADVICE}",
             list(batch.iter().map(|(name, _)| name)),
-            list(arrays.iter().map(|array| &array.name))
+            list(outputs.iter().map(|output| &output.name))
         );
-        for array in arrays {
-            let (name, tensor) = find(array).expect("the names were compared");
-            (self.format.admit)(name, tensor)
-                .and_then(|()| array.push(tensor))
-                .map_err(blame(name))?;
+        for output in outputs {
+            let (name, tensor) = find(output).expect("the names were compared");
+            output.push(tensor).map_err(blame(name))?;
         }
         Ok(())
     }
 
     fn set(&mut self, tensors: &[Named<'_>]) -> Result<()> {
-        let is_alone = self.arrays.is_none();
+        let is_alone = self.outputs.is_none();
         self.append(tensors)?;
-        for (array, (_, tensor)) in
-            self.arrays.iter_mut().flatten().zip(tensors).filter(|_| is_alone)
+        for (output, (_, tensor)) in
+            self.outputs.iter_mut().flatten().zip(tensors).filter(|_| is_alone)
         {
-            array.shape = tensor.shape().into(); // rank 0 stays rank 0
+            output.keep_shape(tensor);
         }
         Ok(())
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
-        (self.format.write)(&mut self.temporary.file, self.arrays.unwrap_or_default())?;
+        let (mut arrays, mut names) = (Vec::new(), HashSet::new());
+        for output in self.outputs.into_iter().flatten() {
+            arrays.extend(output.finish()?);
+        }
+        if let Some(Spool { name, .. }) = arrays.iter().find(|array| !names.insert(&array.name)) {
+            let why = format_args!("`{name}` is an output and a part of another; write .jsonl");
+            return Err(Error::invalid(why));
+        }
+        (self.format.write)(&mut self.temporary.file, arrays)?;
         self.temporary.publish()
     }
 }
 
-/// One output's elements so far. Each string follows its length.
+/// One array's elements so far. Each string follows its length.
 pub(super) struct Spool {
     pub(super) name: String,
     pub(super) dtype: DType,
@@ -87,12 +100,15 @@ pub(super) struct Spool {
 }
 
 impl Spool {
-    fn for_each(batch: &[Named<'_>], folder: &Path) -> Vec<Self> {
-        let spill = Spill::new(folder);
-        batch.iter().map(|&named| Self::new(named, Spilled::new(&spill))).collect()
+    /// One that holds a tensor as it is, on the disk.
+    pub(super) fn whole(named @ (_, tensor): Named<'_>, file: Spilled) -> Result<Self> {
+        let mut array = Self::new(named, file);
+        array.push(tensor)?;
+        array.file.flush().map_err(unavailable)?;
+        Ok(Self { shape: tensor.shape().into(), ..array })
     }
 
-    fn new((name, first): Named<'_>, file: Spilled) -> Self {
+    pub(super) fn new((name, first): Named<'_>, file: Spilled) -> Self {
         Self {
             name: name.into(),
             dtype: first.dtype(),
@@ -103,7 +119,7 @@ impl Spool {
         }
     }
 
-    fn push(&mut self, tensor: &Tensor) -> Result<()> {
+    pub(super) fn push(&mut self, tensor: &Tensor) -> Result<()> {
         let ((rows, row), dtype, first) = (rows_of(tensor), self.dtype, &self.shape[1..]);
         ensure!(
             tensor.dtype() == dtype && row == first,

@@ -7,6 +7,7 @@ use crate::base::{Error, Result, ensure};
 use crate::io::data::field::Field;
 use crate::io::data::stream::{Tail, spool};
 use crate::io::data::{LARGEST_RECORD, too_large};
+use crate::io::narrow::SmallFloat;
 use crate::io::numbers::{integer_at, integer_range};
 use crate::io::tensors::npy::Layout;
 use crate::tensor::{DType, bf16, count, f16};
@@ -57,7 +58,7 @@ impl Array {
     pub(super) fn check(&self, field: &mut Field, arrays: usize) -> Result<()> {
         let (Layout { dtype, shape, .. }, wanted) = (&self.layout, field.dtype());
         ensure!(
-            (*dtype == DType::String) == (wanted == DType::String),
+            (*dtype == DType::String) == (wanted == DType::String) && wanted != DType::Map,
             "it holds {dtype}, but the input takes {wanted}"
         );
         ensure!(
@@ -102,9 +103,12 @@ impl Array {
                 push_floats(row, |x| f32::from_le_bytes(x).into(), f32::MANTISSA_DIGITS, field)
             }
             DType::F64 => push_floats(row, f64::from_le_bytes, f64::MANTISSA_DIGITS, field),
-            other => match integer_range(other) {
-                Some(range) => elements.try_for_each(|x| field.push_integer(integer_at(x, &range))),
-                None => elements.try_for_each(|flag| field.push_integer((flag != [0]).into())),
+            other => match (integer_range(other), SmallFloat::of(other)) {
+                (Some(range), _) => {
+                    elements.try_for_each(|x| field.push_integer(integer_at(x, &range)))
+                }
+                (_, Some(float)) => push_floats(row, |[x]| float.value(x), float.digits(), field),
+                _ => elements.try_for_each(|flag| field.push_integer((flag != [0]).into())),
             },
         }
     }

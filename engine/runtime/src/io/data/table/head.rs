@@ -6,7 +6,7 @@ use super::DELIMITERS;
 use super::rows::{NO_DELIMITER, Row};
 use super::sample::{SET_HEADER, Sample, wants_more};
 use crate::base::Result;
-use crate::io::data::columns::count_named;
+use crate::io::data::columns::{count_named, is_map};
 use crate::io::data::lines::{Lines, Text};
 use crate::io::data::{Request, excerpt};
 
@@ -90,6 +90,7 @@ fn warn_of_guesses(titles: &[Row], header: Option<&Row>, request: &Request) {
     }
     if let Some(header) = header
         && request.options.header.is_none()
+        && !request.inputs.iter().any(is_map)
         && count_named(header.trimmed(), request) == 0
     {
         request.warn(format_args!(

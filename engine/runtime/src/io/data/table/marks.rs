@@ -67,10 +67,11 @@ impl Marks {
     }
 }
 
-/// Whether a cell is a number, a boolean, a list or a missing value, and so not a name.
+/// Whether a cell is a number, a boolean, a list, a map or a missing value, and so not a name.
 pub(super) fn is_value(text: &str) -> bool {
     let is_number = |mark| respell(text, mark, &mut String::new());
     let is_list = text.strip_prefix('[').is_some_and(|rest| !rest.starts_with(char::is_alphabetic));
+    let is_list = is_list || text.starts_with("{\"");
     let is_word = value::is_missing(text) || value::boolean(text).is_some();
     !text.is_empty() && (is_number('.') || is_number(',') || is_list || is_word)
 }

@@ -13,6 +13,7 @@ use self::rows::{Row, Splitter};
 use super::columns::Columns;
 use super::field::Field;
 use super::lines::Lines;
+use super::nested::Entries;
 use super::{Request, Source, excerpt, json, value};
 use crate::base::{Error, Result, ensure};
 use crate::tensor::{DType, Span};
@@ -107,13 +108,15 @@ impl Cells {
         let in_line = |error: Error| error.context(format_args!("line {}", row.line));
         self.check(row).map_err(in_line)?;
         for (field, columns) in fields.iter_mut().zip(&self.bound) {
+            let dtype = field.map().map(|map| map.values.dtype()).unwrap_or(field.dtype());
             for &at in columns {
-                let keeps_spaces =
-                    field.dtype() == DType::String && (!self.is_padded || row.is_quoted(at));
+                let keeps_spaces = dtype == DType::String && (!self.is_padded || row.is_quoted(at));
                 let cell = if keeps_spaces { row.cell(at) } else { row.cell(at).trim() };
-                let pushed = match columns.len() {
-                    1 => push_whole(field, cell, &mut self.marks),
-                    _ => push_element(field, cell, &mut self.marks),
+                let pushed = match (field.map(), columns.len()) {
+                    (Some(map), 1) if map.is_whole(&self.names[at], cell) => map.push_object(cell),
+                    (Some(map), _) => push_entry(map, &self.names[at], cell, &mut self.marks),
+                    (None, 1) => push_whole(field, cell, &mut self.marks),
+                    (None, _) => push_element(field, cell, &mut self.marks),
                 };
                 pushed.map_err(|error| {
                     in_line(match &self.names[at][..] {
@@ -122,7 +125,7 @@ impl Cells {
                     })
                 })?;
             }
-            if columns.len() > 1 {
+            if columns.len() > 1 && field.map().is_none() {
                 field.fit_columns(columns.len()).map_err(in_line)?;
             }
         }
@@ -164,6 +167,20 @@ fn push_whole(field: &mut Field, cell: &str, marks: &mut Marks) -> Result<()> {
     );
     push_element(field, cell, marks)?;
     field.fit(&[])
+}
+
+/// Adds a cell to a map, under its column's name, unless it is empty.
+fn push_entry(map: &mut Entries, name: &str, cell: &str, marks: &mut Marks) -> Result<()> {
+    if cell.is_empty() {
+        return Ok(());
+    }
+    ensure!(
+        !name.is_empty(),
+        "a map takes its keys from the header, which has no name here; \
+         if the first row is the header, set `header` (`--header`) to true"
+    );
+    map.push_key(name)?;
+    push_element(&mut map.values, cell, marks)
 }
 
 fn push_element(field: &mut Field, cell: &str, marks: &mut Marks) -> Result<()> {
