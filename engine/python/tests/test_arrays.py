@@ -114,7 +114,7 @@ def test_default_widths_and_lists_are_converted(given: Any, dtype: str, expected
         (np.array([1j]), "f32", ": an array of complex128 cannot serve as f32"),
         (["1"], "f32", ": an array of <U1 cannot serve as f32"),
         (np.ma.masked_equal([1.0, 2.0], 2), "f32", ": a tensor cannot have masked elements"),
-        (None, "f32", ": an array of object cannot serve as f32"),
+        (None, "f32", " must be f32 of any shape, not none"),
         (np.zeros((1,) * 33, "f4"), "f32", ": rank 33 is above the limit"),
         (["a", None], "string", ": element 1 must be str or bytes, not NoneType"),
         ([["a"], []], "string", ": element 0 must be str or bytes, not list"),

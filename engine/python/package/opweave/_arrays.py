@@ -129,7 +129,9 @@ def _map(given: Any, key_type: str, value_type: str) -> _Value:
     if not isinstance(given, Mapping):
         raise TypeError(f"a map must be a dict, not {type(given).__name__}")
     try:
-        keys = _value([*given] if key_type == "string" else [*map(operator.index, given)], [key_type])
+        keys = _value(
+            [*given] if key_type == "string" else [*map(operator.index, given)], [key_type]
+        )
     except TypeError as error:
         raise TypeError(f"the keys must be {key_type}: {error}") from error
     return {"keys": keys, "values": _value(list(given.values()), [value_type])}

@@ -128,7 +128,8 @@ class Predictor:
             raise TypeError(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
         native = self._native()
         values = [
-            (name, to_value(name, given, native.input_types(name))) for name, given in inputs.items()
+            (name, to_value(name, given, native.input_types(name)))
+            for name, given in inputs.items()
         ]
         is_main_thread = threading.get_ident() == threading.main_thread().ident
         outputs = native.run(values, timeout, priority, is_main_thread)
