@@ -72,7 +72,7 @@ pub use api::{Engine, Predictor, PredictorOptions, Reader, RunOptions};
 pub use base::{Config, Device, EngineType, Error, ErrorKind, LogLevel, Result, Setting};
 pub use exec::{Canceller, PendingRun};
 pub use graph::{Attr, Dim, Graph, Input, Node, ValueInfo};
-pub use io::{DataOptions, OutputFile};
+pub use io::{DataOptions, OutputFile, fetch};
 pub use operator::{AttrInfo, OperatorInfo, PortInfo};
 pub use opweave_plugin;
 pub use opweave_scheduler::{self as scheduler, Priority};

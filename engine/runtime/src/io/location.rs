@@ -11,6 +11,20 @@ use crate::base::{Error, Result, ensure};
 const SCHEME: &str = "hf://";
 const DEFAULT_REVISION: &str = "main";
 
+/// The path of a file on this machine. One named `hf://OWNER/REPO[@REVISION]/FILE` is downloaded
+/// unless it is cached. Use it for the files that come with a model, such as its tokenizer.
+///
+/// ```no_run
+/// let path = opweave::fetch("hf://Xenova/all-MiniLM-L6-v2/tokenizer.json")?;
+/// # Ok::<(), opweave::Error>(())
+/// ```
+pub fn fetch(path: impl AsRef<Path>) -> Result<PathBuf> {
+    let location = Location::parse(path.as_ref())?;
+    let path = location.fetch().map_err(location.blame())?;
+    open_regular(&path).map_err(location.blame())?;
+    Ok(path)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Location {
     Local(PathBuf),

@@ -24,6 +24,7 @@ mod atomic;
 mod text;
 
 pub use data_file::DataOptions;
+pub use location::fetch;
 pub use output_file::OutputFile;
 
 use crate::base::{Error, ErrorKind};
