@@ -141,9 +141,10 @@ fn operators_are_listed_by_plugin_or_by_name() {
         heads.filter(|head| !head.starts_with(' ')).collect::<Vec<_>>()
     };
     let text = format!("--plugin {}", plugin("text").display());
-    assert_eq!(names(&text), ["text.MeanPool", "text.Tokenize"]);
+    let operators = ["DecoderInputs", "Detokenize", "MeanPool", "PickToken", "Tokenize"];
+    assert_eq!(names(&text), operators.map(|name| format!("text.{name}")));
     assert!(names(&format!("{text} --all")).len() > 100);
-    assert_eq!(names(&format!("einsum tokenize {text}")), ["Einsum", "text.Tokenize"]);
+    assert_eq!(names(&format!("einsum meanpool {text}")), ["Einsum", "text.MeanPool"]);
     assert_refused(Path::new("."), "ops nothing", "no operator has `nothing`");
     let (_, listing, _) = opweave(Path::new("."), &format!("ops tokenize {text}"));
     assert!(listing.contains("compute pool"), "{listing}");

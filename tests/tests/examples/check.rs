@@ -18,12 +18,17 @@ fn assert_passes(library: &Path, arguments: &str, operators: usize) {
 
 #[test]
 fn the_rust_examples_pass() {
-    let examples = [("experts", 1), ("image", 3), ("probe", 6), ("search", 2), ("text", 2)];
+    let examples =
+        [("experts", 1), ("image", 3), ("probe", 6), ("search", 2), ("speech", 3), ("text", 5)];
     for (example, operators) in examples {
         assert_passes(&plugin(example), "", operators);
     }
     let all = fs::read_dir(folder("")).unwrap().count();
-    assert_eq!(all, examples.len() + ["lookup", "nms"].len(), "an example is not checked");
+    assert_eq!(
+        all,
+        examples.len() + ["generate", "lookup", "nms"].len(),
+        "an example is not checked"
+    );
 }
 
 #[test]

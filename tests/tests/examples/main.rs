@@ -2,6 +2,7 @@
 
 mod check;
 mod experts;
+mod generation;
 mod image;
 mod lookup;
 mod nms;
