@@ -83,3 +83,10 @@ def test_linear_attention(normal, queries, keys, values, rule, decays):
     inputs += [abs(normal(2, 5, values))] if "delta" in rule else []
     heads = {"q_num_heads": queries, "kv_num_heads": values}
     agree("com.microsoft.LinearAttention", *inputs, outputs=2, update_rule=rule, **heads)
+
+
+def test_gates(normal):
+    x, y = normal(2, 3, 6), normal(2, 3, 6)
+    agree("com.microsoft.LinearAttentionGate", x, normal(6), normal(6), y, outputs=2)
+    agree("com.microsoft.GatedRMSNorm", x, normal(3), y)
+    agree("com.microsoft.GatedAdd", x, y, normal(2, 3, 1))

@@ -176,6 +176,13 @@ def test_rotary_embedding(normal):
     agree(name, *halved([normal(2, 3, 8), ids, *angles]), **HALF)
 
 
+@pytest.mark.parametrize("layout", [0, 1])
+def test_multimodal_rotary_embedding(normal, layout):
+    inputs = [normal(2, 3, 32), np.arange(18).reshape(3, 2, 3) % 7, normal(7, 8), normal(7, 8)]
+    attributes = {"mrope_section": [4, 3, 1], "mrope_layout": layout, "num_heads": 2}
+    agree(MS + "MRotaryEmbedding", *inputs, scale=1.5, interleaved=layout, **attributes)
+
+
 def test_normalisations(normal):
     x, skip, columns = normal(2, 3, 40), normal(1, 3, 40), [normal(40) for _ in range(3)]
     agree(MS + "SkipLayerNormalization", x, skip, *columns, outputs=4)

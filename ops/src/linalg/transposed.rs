@@ -117,7 +117,8 @@ impl Kernel for Transposed {
             });
         }
         with_float!(dtype, T => wide::output(call, &shape, |out| {
-            T::multiply(cpu, &product, self.operand(call, 0)?, self.operand(call, 1)?, out).map(|()| self.scale(out))
+            let (a, b) = (self.operand(call, 0)?, self.operand(call, 1)?);
+            T::multiply(cpu, &product, a, b, out).map(|()| self.scale(out))
         }))
     }
 }

@@ -136,27 +136,49 @@ impl Kernel for CausalConv {
 
         let (weights, bias, level) =
             (wide::input::<f32>(call, 1)?, wide::optional::<f32>(call, BIAS)?, cpu.level);
+        let filters = Filters { weights, bias, taps, gap };
         wide::output::<f32>(call, shape, |out| {
             cpu.split_with(out, len, 2 * taps, reach + len, &|start, out, whole: &mut [f32]| {
                 for (line, out) in (start / len..).zip(out.chunks_exact_mut(len)) {
                     (0..).zip(&mut whole[..reach]).for_each(|(index, to)| *to = at(line, index));
                     whole[reach..].copy_from_slice(&x[line * len..][..len]);
-                    if step == 1 {
-                        let channel = line % channels;
-                        out.fill(bias.map_or(0.0, |bias| bias[channel]));
-                        dispatch!(level, _ => for (tap, weight) in weights[channel * taps..][..taps].iter().enumerate() {
-                            out.iter_mut().zip(&whole[tap * gap..]).for_each(|(sum, x)| *sum += weight * x);
-                        });
-                    } else {
-                        for ((index, to), channel) in out.iter_mut().enumerate().zip((0..channels).cycle()) {
-                            let terms = weights[channel * taps..][..taps].iter().zip(whole[index..].iter().step_by(gap));
-                            *to = terms.fold(bias.map_or(0.0, |bias| bias[channel]), |sum, (weight, x)| sum + weight * x);
-                        }
+                    match step {
+                        1 => dispatch!(level, _ => filters.along(line % channels, whole, out)),
+                        _ => filters.across(whole, out),
                     }
                 }
                 self.activation.iter().for_each(|activation| activation(level, None, out));
                 Ok(())
             })
         })
+    }
+}
+
+struct Filters<'a> {
+    weights: &'a [f32],
+    bias: Option<&'a [f32]>,
+    taps: usize,
+    /// The elements from one tap to the next.
+    gap: usize,
+}
+
+impl Filters<'_> {
+    /// Convolves the steps of one channel.
+    #[inline(always)]
+    fn along(&self, channel: usize, line: &[f32], out: &mut [f32]) {
+        out.fill(self.bias.map_or(0.0, |bias| bias[channel]));
+        for (tap, weight) in self.weights[channel * self.taps..][..self.taps].iter().enumerate() {
+            out.iter_mut().zip(&line[tap * self.gap..]).for_each(|(sum, x)| *sum += weight * x);
+        }
+    }
+
+    /// Convolves steps that each have all channels.
+    fn across(&self, line: &[f32], out: &mut [f32]) {
+        let filters = self.weights.chunks_exact(self.taps).enumerate().cycle();
+        for ((index, to), (channel, filter)) in out.iter_mut().enumerate().zip(filters) {
+            let terms = filter.iter().zip(line[index..].iter().step_by(self.gap));
+            let bias = self.bias.map_or(0.0, |bias| bias[channel]);
+            *to = terms.fold(bias, |sum, (weight, x)| sum + weight * x);
+        }
     }
 }

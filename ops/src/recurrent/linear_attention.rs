@@ -18,7 +18,8 @@ const DECAY: usize = 4;
 const BETA: usize = 5;
 
 pub(super) fn operators() -> [Operator; 2] {
-    let doc = "Adds each token's key times its value to a matrix for each head, and multiplies the query by that.";
+    let doc = "Adds each token's key times its value to a matrix for each head, \
+               and multiplies the query by that.";
     let window = Attr::new::<i64>("state_window").doc("Only 0 is supported.").default(0);
     [
         declare(onnx("LinearAttention", doc).opsets(27..), false),
@@ -185,28 +186,17 @@ impl Kernel for Linear {
                 let (sample, head) = (index / states, index % states);
                 (sample * tokens..(sample + 1) * tokens).try_for_each(|token| {
                     let (key, value) = (k.of(token, head, states), v.of(token, head, states));
-                    dispatch!(level, _ => {
-                        if let Some(decay) = decay.map(|decay| decay.of(token, head, states)) {
-                            for (rows, log) in matrix.chunks_exact_mut(depth / decay.len() * width).zip(decay) {
-                                let factor = log.exp();
-                                rows.iter_mut().for_each(|x| *x *= factor);
-                            }
-                        }
-                        update.copy_from_slice(value);
-                        if let Some(beta) = beta.map(|beta| beta.of(token, head, states)[0]) {
-                            matrix.chunks_exact(width).zip(key).for_each(|(row, key)| add_times(update, row, -key));
-                            update.iter_mut().for_each(|x| *x *= beta);
-                        }
-                        matrix.chunks_exact_mut(width).zip(key).for_each(|(row, &key)| add_times(row, update, key));
-                        for result in head * (results / states)..(head + 1) * (results / states) {
-                            // SAFETY: this lies within the output, and only this matrix serves it.
-                            let out = unsafe { out.slice((token * results + result) * width, width) };
-                            out.fill(0.0);
-                            for (row, query) in matrix.chunks_exact(width).zip(q.of(token, result, results)) {
-                                add_times(out, row, query * scale);
-                            }
-                        }
-                    });
+                    let decay = decay.map(|decay| decay.of(token, head, states));
+                    let beta = beta.map(|beta| beta.of(token, head, states)[0]);
+                    update.copy_from_slice(value);
+                    dispatch!(level, _ => remember(matrix, decay, beta, key, update));
+                    for result in head * (results / states)..(head + 1) * (results / states) {
+                        // SAFETY: this lies within the output, and only this matrix serves it.
+                        let out = unsafe { out.slice((token * results + result) * width, width) };
+                        let query = q.of(token, result, results);
+                        out.fill(0.0);
+                        dispatch!(level, _ => retrieve(matrix, query, scale, out));
+                    }
                     core.check()
                 })
             };
@@ -223,6 +213,38 @@ impl Kernel for Linear {
             )?;
         }
         y.finish(call).and_then(|()| state.finish(call))
+    }
+}
+
+/// Takes one token into a matrix. `value` is used up.
+#[inline(always)]
+fn remember(
+    matrix: &mut [f32],
+    decay: Option<&[f32]>,
+    beta: Option<f32>,
+    key: &[f32],
+    value: &mut [f32],
+) {
+    if let Some(decay) = decay {
+        for (rows, log) in matrix.chunks_exact_mut(matrix.len() / decay.len()).zip(decay) {
+            let factor = log.exp();
+            rows.iter_mut().for_each(|x| *x *= factor);
+        }
+    }
+    if let Some(beta) = beta {
+        retrieve(matrix, key, -1.0, value);
+        value.iter_mut().for_each(|x| *x *= beta);
+    }
+    for (row, &key) in matrix.chunks_exact_mut(value.len()).zip(key) {
+        add_times(row, value, key);
+    }
+}
+
+/// Adds `factor` times the product of a query and a matrix to `out`.
+#[inline(always)]
+fn retrieve(matrix: &[f32], query: &[f32], factor: f32, out: &mut [f32]) {
+    for (row, query) in matrix.chunks_exact(out.len()).zip(query) {
+        add_times(out, row, query * factor);
     }
 }
 

@@ -162,10 +162,10 @@ impl Job<'_> {
         let scored = |rows| if outputs.scores.is_some() { 0..keys } else { seen(rows) };
 
         let span = scored(rows.clone());
-        dispatch!(level, simd => {
-            for (first, to) in span.clone().step_by(panel).zip(packed.chunks_exact_mut((depth * panel).max(1))) {
-                to_panel(simd, k.from([sample, group, first]), k.step(), panel.min(span.end - first), to);
-            }
+        let panels = packed.chunks_exact_mut((depth * panel).max(1));
+        dispatch!(level, simd => for (first, to) in span.clone().step_by(panel).zip(panels) {
+            let count = panel.min(span.end - first);
+            to_panel(simd, k.from([sample, group, first]), k.step(), count, to);
         });
         let values = match v.step() == width {
             true => v.from([sample, group, span.start]),

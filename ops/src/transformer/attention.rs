@@ -44,13 +44,15 @@ pub(super) fn operators() -> [Operator; 3] {
 }
 
 fn operator() -> Operator {
-    let doc = "Computes softmax(`scale` · Q · Kᵀ + mask) · V for each head. A query that sees no key gives 0.";
+    let doc = "Computes softmax(`scale` · Q · Kᵀ + mask) · V for each head. \
+               A query that sees no key gives 0.";
     let operand = |name, doc| port(name, doc).rank(3).rank(4);
     let cache = |name, doc| port(name, doc).rank(4).optional();
     let mask =
         "What to add to the scores, or which to keep. It hides the keys that it is too short for.";
     let heads = |name, doc| Attr::new::<Option<usize>>(name).doc(doc);
-    let mode = "Whether `qk_matmul_output` is taken after the product (0), the cap (1), the mask (2) or the softmax (3).";
+    let mode = "Whether `qk_matmul_output` is taken after the product (0), the cap (1), \
+                the mask (2) or the softmax (3).";
     let precision = "The type to compute the softmax in. It is always computed in f32.";
     let example = Example::new().input(sample(&[1, 2, 3, 2])).input(sample(&[1, 1, 4, 2]));
     onnx("Attention", doc)

@@ -19,7 +19,8 @@ const LAYERS: [usize; 2] = [2, 4];
 const THIRD_LAYER: usize = 6;
 
 pub(super) fn operator() -> Operator {
-    let doc = "Sends each token through the `k` experts that suit it best, and adds up their weighted results.";
+    let doc = "Sends each token through the `k` experts that suit it best, \
+               and adds up their weighted results.";
     let flag = |name, doc| Attr::new::<bool>(name).doc(doc).default(false);
     let number = |name, doc, default: f32| Attr::new::<f32>(name).doc(doc).default(default);
     let activation = "`relu`, `gelu`, `silu`, `identity` or `swiglu`.";
@@ -124,7 +125,7 @@ impl Mixture {
         Ok([experts, features, units, active])
     }
 
-    /// Turns a token's logits into weights, which are negative for the experts that it does not get.
+    /// Turns a token's logits into weights, or into -1 for the experts that it does not get.
     fn route(&self, level: Level, weights: &mut [f32], order: &mut [u64]) {
         normalise::vectorised::<false>(level, weights, weights.len(), 1);
         (0..).zip(&mut *order).for_each(|(expert, to)| *to = expert);

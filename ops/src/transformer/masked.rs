@@ -23,8 +23,8 @@ pub(super) fn unidirectional() -> Attr {
 }
 
 pub(super) fn mask_port(name: &str) -> Port {
-    let doc = "Each sample's end, perhaps followed by each one's start; or 0 for each hidden key of \
-               each sample, or of each query.";
+    let doc = "Each sample's end, perhaps followed by each one's start; or 0 for each hidden key \
+               of each sample, or of each query.";
     Port::new(name).doc(doc).types(&[DType::I32]).optional()
 }
 

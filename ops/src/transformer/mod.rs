@@ -3,6 +3,7 @@
 //! Each attention operator checks its own ports, finds its [heads](heads), and hands them to the
 //! [same loops](attend). Nearly everything here is computed in `f32`.
 
+mod angles;
 mod attend;
 mod attention;
 mod embed;
@@ -12,7 +13,7 @@ mod grouped;
 mod heads;
 mod masked;
 mod multi_head;
-mod normalise;
+pub(crate) mod normalise;
 mod projected;
 mod rms;
 mod rotary;

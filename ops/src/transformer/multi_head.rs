@@ -40,7 +40,7 @@ pub(super) fn operators() -> [Operator; 2] {
     let general = general.input(bias.clone()).input(masked::mask_port("key_padding_mask"));
     let general = cached.iter().cloned().fold(general, Operator::input).input(indirection.clone());
 
-    let doc = "Computes `MultiHeadAttention`, with the inputs in the order that a beam search gives them.";
+    let doc = "Computes `MultiHeadAttention`, with the ports of a beam search.";
     let decoder = declare("DecoderMaskedMultiHeadAttention", doc, true)
         .input(masked::mask_port("mask_index"));
     let ignored =
@@ -196,7 +196,9 @@ impl MultiHead {
         }
         let (found, table) = table
             .map_or(Ok((&[][..], &[][..])), |it| it.data::<i32>().map(|data| (it.shape(), data)))?;
-        let fits = matches!(*found, [samples, width, tokens] if width == beams && samples * beams == batch && tokens >= past);
+        let fits = batch.checked_rem(beams) == Some(0)
+            && found.starts_with(&[batch / beams, beams])
+            && found[2] >= past;
         ensure!(fits, "`cache_indirection` is {found:?}, for a batch of {batch} in {beams} beams");
         let all = call.scratch(shape.iter().product())?;
         for (row, to) in all.chunks_exact_mut(len).enumerate() {

@@ -8,20 +8,20 @@ use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 
 #[derive(Clone, Copy)]
-pub(super) struct Norm {
+pub(crate) struct Norm {
     /// The elements of a row.
-    pub(super) len: usize,
-    pub(super) epsilon: f64,
+    pub(crate) len: usize,
+    pub(crate) epsilon: f64,
     /// Whether the mean is taken out first.
-    pub(super) is_centred: bool,
+    pub(crate) is_centred: bool,
 }
 
 /// The mean of each row, or 0, and the reciprocal of its deviation from that.
 #[derive(Clone, Copy)]
-pub(super) struct Statistics<'a, T>(&'a [[T; 2]]);
+pub(crate) struct Statistics<'a, T>(&'a [[T; 2]]);
 
 impl Norm {
-    pub(super) fn measure<'c, T: Number>(
+    pub(crate) fn measure<'c, T: Number>(
         self,
         cpu: Cpu<'c>,
         rows: usize,
@@ -44,7 +44,7 @@ impl Norm {
     }
 
     /// Fills `out` from `input`, or changes it in place. `scale` has one row or all of them.
-    pub(super) fn apply<T: Number>(
+    pub(crate) fn apply<T: Number>(
         self,
         cpu: Cpu<'_>,
         statistics: Statistics<'_, T>,
@@ -54,10 +54,13 @@ impl Norm {
     ) -> Result<()> {
         let (level, len) = (cpu.level, self.len);
         cpu.split(out, len, 2, &|start, out| {
-            dispatch!(level, _ => for (index, row) in (start / len..).zip(out.chunks_exact_mut(len)) {
+            let rows = (start / len..).zip(out.chunks_exact_mut(len));
+            dispatch!(level, _ => for (index, row) in rows {
                 input.inspect(|input| row.copy_from_slice(&input[index * len..][..len]));
-                let ([mean, factor], scale) = (statistics.0[index], &scale[index * len % scale.len()..]);
-                row.iter_mut().zip(scale).for_each(|(x, &scale)| *x = x.sub(mean).mul(factor).mul(scale));
+                let [mean, factor] = statistics.0[index];
+                for (x, &scale) in row.iter_mut().zip(&scale[index * len % scale.len()..]) {
+                    *x = x.sub(mean).mul(factor).mul(scale);
+                }
                 row.iter_mut().zip(bias.unwrap_or(&[])).for_each(|(x, &bias)| *x = x.add(bias));
             });
             Ok(())
@@ -67,7 +70,7 @@ impl Norm {
 
 impl<T: Number> Statistics<'_, T> {
     /// Writes the means, for 0, or the reciprocals, for 1.
-    pub(super) fn report(self, which: usize, out: &mut [f32]) {
+    pub(crate) fn report(self, which: usize, out: &mut [f32]) {
         out.iter_mut().zip(self.0).for_each(|(to, pair)| *to = pair[which].cast());
     }
 }

@@ -1,16 +1,23 @@
-//! `RotaryEmbedding`, of the standard and of `com.microsoft`.
+//! `RotaryEmbedding`, of the standard and of `com.microsoft`, and `MRotaryEmbedding`.
 
 use opweave_plugin::{
     Array, Attr, Call, DType, Dim, Example, Kernel, Node, Operator, Port, Result, ensure,
 };
 
-use super::{port, table};
+use super::angles::{Angles, Sections};
+use super::port;
 use crate::support::cpu::Cpu;
 use crate::support::inputs::{ANY, Inputs, per_head, sample, times};
-use crate::support::shape;
-use crate::support::{infer_like_input, microsoft, onnx, wide};
+use crate::support::{infer_like_input, microsoft, onnx, shape, wide};
 
-pub(super) fn operators() -> [Operator; 2] {
+#[derive(Clone, Copy, PartialEq)]
+enum Dialect {
+    Standard,
+    Microsoft,
+    Multimodal,
+}
+
+pub(super) fn operators() -> [Operator; 3] {
     let doc = "Turns pairs of elements of each head by angles that depend on the token's position.";
     let x = |name| {
         port(name, "A batch, heads, tokens and depth; or a batch, tokens and all heads.")
@@ -22,8 +29,8 @@ pub(super) fn operators() -> [Operator; 2] {
         port("cos_cache", "The cosines: a row for each position, with a column for each pair.")
             .rank(2);
     let sin = port("sin_cache", "The sines, likewise.").rank(2);
-    let ids = |doc| Port::new("position_ids").doc(doc).types(&[DType::I64]).rank(2);
-    let example = Example::new().input(sample(&[1, 2, 2, 4]));
+    let ids = |doc| Port::new("position_ids").doc(doc).types(&[DType::I64]);
+    let example = || Example::new().input(sample(&[1, 2, 2, 4]));
     let angles = |example: Example| example.input(sample(&[3, 2])).input(sample(&[3, 2]));
     let positions = || Array::new([1, 2], [2_i64, 0]);
     let standard = onnx("RotaryEmbedding", doc)
@@ -33,34 +40,47 @@ pub(super) fn operators() -> [Operator; 2] {
         .input(sin.clone().rank(3))
         .input(
             ids("Each token's position. Without it, the angles have a row for each token.")
+                .rank(2)
                 .optional(),
         )
         .output(y("Y"))
-        .example(angles(example.clone()).input(positions()));
-    let microsoft = microsoft("RotaryEmbedding", doc)
-        .input(x("input"))
-        .input(ids("Each token's position, or only that of the first.").rank(0).rank(1))
-        .input(cos)
-        .input(sin)
-        .output(y("output"))
-        .attr(Attr::new::<Option<i64>>("is_packed_batching").doc("Has no effect."))
-        .attr(Attr::new::<Option<f32>>("scale").doc("Has no effect."))
-        .example(angles(example.input(positions())));
-    [(standard, false), (microsoft, true)].map(|(operator, is_microsoft)| {
-        let size = |name, doc| Attr::new::<usize>(name).doc(doc).default(0);
-        operator
-            .attr(interleaved("interleaved"))
-            .attr(size("num_heads", "The heads of an input of rank 3."))
-            .attr(size(
-                "rotary_embedding_dim",
-                "How many of a head's elements to turn, or 0 for all.",
-            ))
-            .infer(move |node| {
-                Rotary::new(node, is_microsoft)?.check(Inputs::Node(node))?;
-                infer_like_input(node)
-            })
-            .cpu(move |node| Rotary::new(node, is_microsoft))
-    })
+        .example(angles(example()).input(positions()));
+    let extended = |name, doc, ids, example| {
+        let inputs = [x("input"), ids, cos.clone(), sin.clone()];
+        (inputs.into_iter().fold(microsoft(name, doc), Operator::input))
+            .output(y("output"))
+            .attr(Attr::new::<Option<i64>>("is_packed_batching").doc("Has no effect."))
+            .example(angles(example))
+    };
+    let first = ids("Each token's position, or only that of the first.").rank(0).rank(1).rank(2);
+    let plain = extended("RotaryEmbedding", doc, first, example().input(positions()))
+        .attr(Attr::new::<Option<f32>>("scale").doc("Has no effect."));
+    let multimodal = Sections::declare(extended(
+        "MRotaryEmbedding",
+        "Computes `RotaryEmbedding` for tokens that have a time, a height and a width.",
+        ids("The three positions, a batch and tokens.").rank(3),
+        example()
+            .attr("mrope_section", [1, 0, 1])
+            .input(Array::new([3, 1, 2], [0_i64, 1, 1, 1, 2, 0])),
+    ));
+    [
+        declare(standard, Dialect::Standard),
+        declare(plain, Dialect::Microsoft),
+        declare(multimodal, Dialect::Multimodal),
+    ]
+}
+
+fn declare(operator: Operator, dialect: Dialect) -> Operator {
+    let size = |name, doc| Attr::new::<usize>(name).doc(doc).default(0);
+    operator
+        .attr(interleaved("interleaved"))
+        .attr(size("num_heads", "The heads of an input of rank 3."))
+        .attr(size("rotary_embedding_dim", "How many of a head's elements to turn, or 0 for all."))
+        .infer(move |node| {
+            Rotary::new(node, dialect)?.check(Inputs::Node(node))?;
+            infer_like_input(node)
+        })
+        .cpu(move |node| Rotary::new(node, dialect))
 }
 
 pub(super) fn interleaved(name: &str) -> Attr {
@@ -69,21 +89,23 @@ pub(super) fn interleaved(name: &str) -> Attr {
 }
 
 struct Rotary {
-    is_microsoft: bool,
+    dialect: Dialect,
+    sections: Option<Sections>,
     is_interleaved: bool,
     heads: usize,
     turned: usize,
 }
 
 impl Rotary {
-    fn new(node: &Node<'_>, is_microsoft: bool) -> Result<Self> {
+    fn new(node: &Node<'_>, dialect: Dialect) -> Result<Self> {
         let (heads, turned) = (node.attr("num_heads")?, node.attr("rotary_embedding_dim")?);
-        Ok(Self { is_microsoft, is_interleaved: node.attr("interleaved")?, heads, turned })
+        let sections = (dialect == Dialect::Multimodal).then(|| Sections::new(node)).transpose()?;
+        Ok(Self { dialect, sections, is_interleaved: node.attr("interleaved")?, heads, turned })
     }
 
     /// The inputs with the cosines, which the sines follow, and with the positions.
     fn ports(&self) -> [usize; 2] {
-        if self.is_microsoft { [2, 1] } else { [1, 3] }
+        if self.dialect == Dialect::Standard { [1, 3] } else { [2, 1] }
     }
 
     /// Whether the positions are given as that of the first token.
@@ -100,7 +122,7 @@ impl Rotary {
             Some(&[batch, _, tokens, depth]) => [batch, tokens, depth],
             Some(&[batch, tokens, all]) if self.heads == 0 => {
                 ensure!(
-                    self.is_microsoft && self.turned == 0,
+                    self.dialect != Dialect::Standard && self.turned == 0,
                     "an input of rank 3 needs `num_heads`"
                 );
                 let depth = times(pairs, 2)?;
@@ -129,9 +151,14 @@ impl Rotary {
                 inputs.fit(cos, "cos_cache", [batch, tokens, pairs])?,
             )?;
         }
-        match self.counts_on(inputs) {
-            true => shape::check_single(&inputs.shape(ids).unwrap_or_default(), "position_ids")?,
-            false => _ = inputs.fit(ids, "position_ids", [batch, tokens])?,
+        if let Some(sections) = &self.sections {
+            inputs.fit(ids, "position_ids", [3.into(), batch, tokens])?;
+            let fits = shape::unify(pairs, shape::dim(sections.pairs())?).is_some();
+            ensure!(fits, "`mrope_section` must add up to the {pairs:?} pairs");
+        } else if self.counts_on(inputs) {
+            shape::check_single(&inputs.shape(ids).unwrap_or_default(), "position_ids")?;
+        } else {
+            inputs.fit(ids, "position_ids", [batch, tokens])?;
         }
         Ok([batch, tokens, depth])
     }
@@ -149,7 +176,14 @@ impl Kernel for Rotary {
                 Some(ids) => ids[token],
                 None => token as i64,
             };
-            let angles = Angles::new(call, cos, batch * tokens, self.is_interleaved, &position)?;
+            let angles = |stream: usize| {
+                let position = |token| position(stream * batch * tokens + token);
+                Angles::new(call, cos, batch * tokens, self.is_interleaved, &position)
+            };
+            let angles = match &self.sections {
+                Some(sections) => sections.combine([angles(0)?, angles(1)?, angles(2)?]),
+                None => angles(0)?,
+            };
             let (heads, heads_inside) =
                 (out.len() / (batch * tokens * depth), call.shape(0)?.len() == 3);
             Cpu::of(call).split(out, depth, 2, &|start, out| {
@@ -165,45 +199,5 @@ impl Kernel for Rotary {
                 Ok(())
             })
         })
-    }
-}
-
-/// The cosines and sines of each token of a batch.
-pub(super) struct Angles<'a> {
-    tables: [&'a [f32]; 2],
-    pairs: usize,
-    is_interleaved: bool,
-}
-
-impl<'a> Angles<'a> {
-    /// Looks them up in the input `cos` and the next one.
-    pub(super) fn new(
-        call: &'a Call<'_>,
-        cos: usize,
-        tokens: usize,
-        is_interleaved: bool,
-        position: &dyn Fn(usize) -> i64,
-    ) -> Result<Self> {
-        let rows = |input| table::rows(call, input, tokens, position);
-        let tables = [&*rows((cos, "cos_cache"))?, rows((cos + 1, "sin_cache"))?];
-        Ok(Self { tables, pairs: call.shape(cos)?.last().copied().unwrap_or(0), is_interleaved })
-    }
-
-    /// Turns the first elements of one of a token's heads.
-    pub(super) fn turn(&self, token: usize, head: &mut [f32]) {
-        let [cos, sin] = self.tables.map(|table| &table[token * self.pairs..][..self.pairs]);
-        let turn = |x: &mut f32, y: &mut f32, (cos, sin): (&f32, &f32)| {
-            (*x, *y) = (*x * cos - *y * sin, *x * sin + *y * cos);
-        };
-        if self.is_interleaved {
-            let pairs = head.as_chunks_mut::<2>().0.iter_mut();
-            pairs.zip(cos.iter().zip(sin)).for_each(|([x, y], angle)| turn(x, y, angle));
-        } else {
-            let (xs, ys) = head.split_at_mut(self.pairs);
-            xs.iter_mut()
-                .zip(ys)
-                .zip(cos.iter().zip(sin))
-                .for_each(|((x, y), angle)| turn(x, y, angle));
-        }
     }
 }

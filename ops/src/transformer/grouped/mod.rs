@@ -24,7 +24,8 @@ const QUERY_LENGTHS: usize = 16;
 const SCORES: usize = 3;
 
 pub(super) fn operator() -> Operator {
-    let doc = "Adds keys and values to a cache, and lets several heads of queries attend to each head of it.";
+    let doc = "Adds keys and values to a cache, \
+               and lets several heads of queries attend to each head of it.";
     let integers = |name, doc| Port::new(name).doc(doc).types(&[DType::I32]);
     let past = |name, doc| {
         Port::new(name)

@@ -8,9 +8,9 @@ use crate::support::cpu::Cpu;
 use crate::support::inputs::{Inputs, sizes};
 use crate::support::staged::Staged;
 use crate::support::wide;
+use crate::transformer::angles::Angles;
 use crate::transformer::attend::{Extents, Job};
 use crate::transformer::heads::{Bias, Heads, join};
-use crate::transformer::rotary::Angles;
 
 /// The tokens of one sample. Places count from its very first token.
 #[derive(Clone, Copy)]
@@ -70,7 +70,10 @@ impl Grouped {
                 columns == 1 || total <= columns,
                 "index {last} is out of range for the {columns} columns of `attention_bias`"
             );
-            Ok(Tokens { first: total - new, total, oldest: before - kept, kept, added })
+            let (first, oldest) = (total - new, before - kept);
+            let is_held = (first + 1).saturating_sub(self.window.unwrap_or(usize::MAX)) >= oldest;
+            ensure!(is_held, "at index {index}, the cache has dropped keys that the queries see");
+            Ok(Tokens { first, total, oldest, kept, added })
         };
         call.input(LAST_KEYS)?.data()?.iter().enumerate().map(tokens).collect()
     }
