@@ -27,7 +27,8 @@ pub(crate) fn declare(operator: Operator) -> Operator {
 }
 
 pub(crate) fn activation(node: &Node<'_>) -> Result<Option<Activation>> {
-    let parameters = node.attr::<Option<Vec<f32>>>("parameters")?.unwrap_or_default();
+    let parameters = node.attr::<Option<Vec<f64>>>("parameters")?.unwrap_or_default();
+    let parameters: Vec<_> = parameters.into_iter().map(|parameter| parameter as f32).collect();
     let name = node.attr::<Option<String>>("activation")?;
     name.map(|name| function::named(&name, &parameters)).transpose()
 }
