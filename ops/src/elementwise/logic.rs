@@ -4,8 +4,9 @@ use fearless_simd::dispatch;
 use opweave_plugin::{Attr, Call, DType, Node, Operator, Port, Result};
 
 use super::binary::{infer_shape, output_shape};
+use super::narrow;
 use crate::support::cpu::Cpu;
-use crate::support::number::{FLOATS, NUMBERS, Number};
+use crate::support::number::{Convert, FLOATS, NUMBERS, Number};
 use crate::support::walk::Walk;
 use crate::support::wide::{self, with_float, with_wide};
 use crate::support::{infer_shared_type, onnx, shared_type};
@@ -22,6 +23,8 @@ pub(super) fn operators() -> [Operator; 11] {
     let gate = |name, doc, table: u8| {
         pair(name, doc, BOOL).cpu(move |_| Ok(move |call: &Call<'_>| connect(call, table)))
     };
+    let floats =
+        [FLOATS, &[DType::F8E4M3FN, DType::F8E4M3FNUZ, DType::F8E5M2, DType::F8E5M2FNUZ]].concat();
     let detect = |name, doc| Attr::new::<bool>(name).doc(doc).default(true);
     [
         order("Equal", "Tells where `A` equals `B`. NaN equals nothing.", false, true, false),
@@ -35,12 +38,12 @@ pub(super) fn operators() -> [Operator; 11] {
         single("Not", "Negates each boolean.", BOOL).cpu(|_| {
             Ok(|call: &Call<'_>| test_each(call, call.input(0)?.data::<bool>()?, |x| !x))
         }),
-        single("IsNaN", "Tells which elements are NaN.", FLOATS).opsets(9..).cpu(|_| {
+        single("IsNaN", "Tells which elements are NaN.", &floats).opsets(9..).cpu(|_| {
             Ok(|call: &Call<'_>| {
-                with_float!(call.dtype(0)?, T => test_each(call, wide::input(call, 0)?, T::is_nan))
+                with_float!(call.dtype(0)?, T => test_each(call, floats_of(call)?, T::is_nan))
             })
         }),
-        (single("IsInf", "Tells which elements are infinite.", FLOATS).opsets(10..))
+        (single("IsInf", "Tells which elements are infinite.", &floats).opsets(10..))
             .attr(detect("detect_negative", "Whether negative infinity counts."))
             .attr(detect("detect_positive", "Whether positive infinity counts."))
             .cpu(is_infinite),
@@ -115,10 +118,19 @@ fn is_infinite(node: &Node<'_>) -> Result<impl Fn(&Call<'_>) -> Result<()> + use
     let (negative, positive): (bool, bool) =
         (node.attr("detect_negative")?, node.attr("detect_positive")?);
     Ok(move |call: &Call<'_>| {
-        with_float!(call.dtype(0)?, T => test_each(call, wide::input(call, 0)?, |x: T| {
+        with_float!(call.dtype(0)?, T => test_each(call, floats_of(call)?, |x: T| {
             (x == T::NEG_INFINITY) & negative | (x == T::INFINITY) & positive
         }))
     })
+}
+
+/// The elements of the input, which may be 8-bit floats.
+fn floats_of<'c, T: Number>(call: &'c Call<'_>) -> Result<&'c [T]> {
+    let Some(values) = narrow::values(call.dtype(0)?) else { return wide::input(call, 0) };
+    let bytes = call.input(0)?.bytes()?;
+    let floats = call.scratch(bytes.len())?;
+    floats.iter_mut().zip(bytes).for_each(|(to, &byte)| *to = values[usize::from(byte)].cast());
+    Ok(floats)
 }
 
 fn test_each<T: Copy + Sync>(

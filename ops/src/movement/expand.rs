@@ -37,7 +37,7 @@ pub(super) fn operators() -> [Operator; 2] {
                 cuda::deliver(node).map(kernel)
             })
     };
-    let shape = list_port("shape", "The other shape.");
+    let shape = list_port("shape", "The other shape.").rank(0);
     let repeats = list_port("repeats", "The number of copies along each axis.");
     let (expands, tiles) =
         ("Broadcasts a tensor with a shape.", "Repeats a whole tensor along each axis.");

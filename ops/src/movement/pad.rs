@@ -27,20 +27,20 @@ pub(super) fn operators() -> [Operator; 4] {
             .infer(move |node| infer(node, &Pad::new(node, has_inputs)?))
             .cpu(move |node| Pad::new(node, has_inputs))
     };
-    let with_inputs = |start, pads: Port| {
-        (operator(start, true).input(pads))
+    // ONNX Runtime takes a matrix of one row for `pads` too.
+    let with_inputs = |start| {
+        (operator(start, true).input(list_port("pads", pads).rank(1).rank(2)))
             .input(Port::new("constant_value").doc(value).optional())
             .example(Example::new().input([7, 8]).input([1_i64, 2]).output([0, 7, 8, 0, 0]))
     };
-    let vector = || list_port("pads", pads).rank(1);
     [
         (operator(onnx, false).opsets(2..INPUTS_SINCE))
             .attr(Attr::new::<Vec<i64>>("pads").doc(pads))
             .attr(Attr::new::<f64>("value").doc(value).default(0.0)),
-        with_inputs(onnx, vector()).opsets(INPUTS_SINCE..AXES_SINCE),
-        (with_inputs(onnx, vector()).opsets(AXES_SINCE..))
+        with_inputs(onnx).opsets(INPUTS_SINCE..AXES_SINCE),
+        (with_inputs(onnx).opsets(AXES_SINCE..))
             .input(list_port("axes", axes).types(INDICES).optional()),
-        with_inputs(microsoft, vector().rank(2)),
+        with_inputs(microsoft),
     ]
 }
 

@@ -1,6 +1,6 @@
 //! `Transpose`.
 
-use opweave_plugin::{Attr, Call, Kernel, Node, Operator, Port, Result, ensure};
+use opweave_plugin::{Attr, Call, DType, Kernel, Node, Operator, Port, Result, ensure};
 
 use super::strided::{Deliver, Strided};
 use super::{Movement, cuda};
@@ -11,7 +11,11 @@ use crate::support::walk::{Axis, Walk};
 pub(super) fn operator() -> Operator {
     let perm = "For each axis of the output, the axis of the input. Without it they are reversed.";
     onnx("Transpose", "Puts the axes of a tensor in another order.")
-        .input(Port::new("data").doc("A tensor of any type."))
+        .input(
+            Port::new("data")
+                .doc("A tensor of any type.")
+                .types(&[DType::ALL, DType::NARROW].concat()),
+        )
         .output(Port::new("transposed").doc("The same elements, reordered.").view())
         .attr(Attr::new::<Option<Vec<i64>>>("perm").doc(perm))
         .infer(infer)

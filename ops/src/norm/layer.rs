@@ -1,4 +1,4 @@
-//! `LayerNormalization`.
+//! `LayerNormalization`. ONNX has it from opset 17 on, but ONNX Runtime writes it in any opset.
 
 use opweave_plugin::{
     Attr, Call, DType, DevicePtr, Dim, Error, Kernel, Node, Operator, Param, Port, Result, ensure,
@@ -18,9 +18,8 @@ static PTX: &str = include_str!("layer.ptx");
 
 pub(super) fn operator() -> Operator {
     let port = |name, doc| Port::new(name).doc(doc).types(FLOATS);
-    let stash_type = "The type of the further outputs: 1 for f32, or 16 for bf16.";
+    let stash_type = "The type of the further outputs: 1 for f32, 11 for f64, or 16 for bf16.";
     onnx("LayerNormalization", "Standardises along the last axes, then scales and shifts.")
-        .opsets(17..)
         .input(port("X", "A tensor of any shape."))
         .input(port("Scale", "Factors that broadcast to `X`."))
         .input(port("B", "Biases that broadcast to `X`.").optional())
@@ -60,9 +59,12 @@ impl LayerNorm {
     fn new(node: &Node<'_>) -> Result<Self> {
         let stash_type = match node.attr::<i64>("stash_type")? {
             1 => DType::F32,
+            11 => DType::F64,
             16 => DType::BF16,
             other => {
-                return Err(Error::invalid(format!("`stash_type` must be 1 or 16, not {other}")));
+                return Err(Error::invalid(format!(
+                    "`stash_type` must be 1, 11 or 16, not {other}"
+                )));
             }
         };
         Ok(Self { axis: node.attr("axis")?, epsilon: node.attr("epsilon")?, stash_type })

@@ -44,19 +44,20 @@ struct ConvTranspose {
 impl ConvTranspose {
     fn new(node: &Node<'_>) -> Result<Self> {
         let [extra, sizes] =
-            ["output_padding", "output_shape"].map(|name| window::sizes(node, name, 0));
+            ["output_padding", "output_shape"].map(|name| window::optional_sizes(node, name, 0));
         Ok(Self { filters: Filters::new(node)?, extra: extra?, sizes: sizes? })
     }
 
-    /// How the convolution whose transpose this is slides: its input is our output.
-    fn slide(&self, axis: usize, size: usize, taps: usize) -> Result<Slide> {
+    /// How the convolution whose transpose this is slides along one of the spatial axes: its input
+    /// is our output.
+    fn slide(&self, [axis, axes]: [usize; 2], size: usize, taps: usize) -> Result<Slide> {
         let (slide, padding) =
             (self.filters.window.stated(axis, taps)?, self.filters.window.padding);
         let extra = self.extra.as_ref().map_or(0, |extra| extra[axis]);
         let spanned = size as i128 * slide.stride as i128;
         let full = spanned - slide.stride as i128 + (slide.extent() + extra) as i128;
         let asked = match (&self.sizes, padding) {
-            (Some(sizes), _) => Some(sizes[axis] as i128),
+            (Some(sizes), _) => Some(sizes[sizes.len() - axes + axis] as i128),
             (None, Padding::SameUpper | Padding::SameLower) => Some(spanned),
             (None, _) => None,
         };
@@ -74,13 +75,15 @@ impl ConvTranspose {
         self.filters.check(x, w)?;
         for (name, list) in [("output_padding", &self.extra), ("output_shape", &self.sizes)] {
             let found = list.as_ref().map_or(x.len() - 2, Vec::len);
-            ensure!(found == x.len() - 2, "`{name}` has length {found}, for the input {x:?}");
+            // Some exporters put the batch and the channels before the sizes.
+            let fits = found == x.len() - 2 || name == "output_shape" && found == x.len();
+            ensure!(fits, "`{name}` has length {found}, for the input {x:?}");
         }
         let mut shape = Dims::from_slice(&[x[0], self.filters.in_all_groups(w[1])?]);
         check_channels(x, w[0], bias, shape[1])?;
         for (axis, (size, taps)) in x[2..].iter().zip(&w[2..]).enumerate() {
             shape.push(match size.size().zip(taps.size()) {
-                Some((size, taps)) => self.slide(axis, size, taps)?.input.into(),
+                Some((size, taps)) => self.slide([axis, x.len() - 2], size, taps)?.input.into(),
                 None => Dim::UNKNOWN,
             });
         }
@@ -143,7 +146,7 @@ impl Kernel for ConvTranspose {
         let (x, w, bias) = (call.shape(0)?, call.shape(1)?, run_dims(call, 2));
         let shape =
             shape::sizes(&self.shape(&shape::dims(x), &shape::dims(w), bias.as_deref())?)?;
-        let slides = (2..x.len()).map(|axis| self.slide(axis - 2, x[axis], w[axis]));
+        let slides = (2..x.len()).map(|axis| self.slide([axis - 2, x.len() - 2], x[axis], w[axis]));
         let slides = slides.collect::<Result<Slides>>()?;
         with_float!(shared_type(call)?, T => {
             wide::output(call, &shape, |out| self.spread::<T>(call, &slides, out))

@@ -196,6 +196,8 @@ impl Resize {
         let [scales, sizes] = [self.scales_input, 3].map(|index| call.input(index).ok());
         let (shape, exact) = self.sizes(&shape::dims(x), scales, sizes)?;
         let (shape, coordinates, region) = (shape::sizes(&shape)?, self.coordinates, [0.0, 1.0]);
+        // As in PyTorch and ONNX Runtime, scales that change no size change nothing.
+        let exact = if *shape == *x { x.iter().map(|&size| size as f64).collect() } else { exact };
         let scaling = |axis: usize| Scaling {
             input: x[axis],
             output: shape[axis],

@@ -40,6 +40,15 @@ pub(super) fn sizes(node: &Node<'_>, name: &str, least: i64) -> Result<Option<Ve
     Ok(Some(items.into_iter().map(|item| item as usize).collect()))
 }
 
+/// The same, where an empty list stands for the default, as in ONNX Runtime.
+pub(super) fn optional_sizes(
+    node: &Node<'_>,
+    name: &str,
+    least: i64,
+) -> Result<Option<Vec<usize>>> {
+    Ok(sizes(node, name, least)?.filter(|sizes| !sizes.is_empty()))
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Padding {
     Given,
@@ -79,9 +88,9 @@ impl Window {
     ) -> Result<Self> {
         Ok(Self {
             kernel,
-            strides: sizes(node, "strides", 1)?,
-            dilations: if has_dilations { sizes(node, "dilations", 1)? } else { None },
-            pads: sizes(node, "pads", 0)?,
+            strides: optional_sizes(node, "strides", 1)?,
+            dilations: if has_dilations { optional_sizes(node, "dilations", 1)? } else { None },
+            pads: optional_sizes(node, "pads", 0)?,
             padding: Padding::Given,
             rounds_up: false,
             is_pool: false,

@@ -3,6 +3,7 @@
 
 mod flatten;
 mod identity;
+mod memcpy;
 mod reshape;
 mod shape;
 mod squeeze;
@@ -16,6 +17,7 @@ use crate::support::{gpu, onnx};
 
 pub(crate) fn operators() -> Vec<Operator> {
     let mut operators = vec![flatten::operator(), identity::operator()];
+    operators.extend(memcpy::operators());
     operators.extend(reshape::operators());
     operators.extend(shape::operators());
     operators.extend(squeeze::operators());
