@@ -82,3 +82,10 @@ def test_deform_conv(random, groups, offset_groups):
     window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 1, 1]}
     for rest in [(), (normal(random, 6), mask)]:
         agree("DeformConv", x, w, offset, *rest, group=groups, offset_group=offset_groups, **window)
+
+
+def test_sizes_that_are_split_among_threads(random):
+    x = normal(random, 3, 7, 9, 11)
+    agree("GridSample", x, normal(random, 3, 23, 19, 2))
+    rois = np.sort(random.uniform(0, 11, (9, 4))).astype("f")
+    agree("RoiAlign", x, rois, random.integers(0, 3, 9), opset=16, output_height=7, output_width=5)

@@ -16,6 +16,7 @@ def case(operator, *inputs, **attributes):
 
 
 IMAGE = normal(2, 4, 6, 8)
+LARGE = normal(3, 6, 61, 67)  # split among threads
 FEW = random.integers(0, 2, (5, 6, 2))
 BITS = random.integers(-128, 128, (2, 40))
 PLAIN = "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Softsign Tan"
@@ -88,6 +89,10 @@ CASES = [
     case("DynamicSlice", IMAGE, np.int64([1, -5]), np.int64([9, -1]), np.int64([1, 3]), opset=9),
     case("EyeLike", IMAGE[0, 0], k=-2, dtype=7),
     case("Det", normal(3, 7, 7)),
+    case("Det", normal(301, 5, 5), atol=1e-4),
+    case("GroupNormalization", LARGE, *normal(2, 6), num_groups=3),
+    *(case(name, LARGE, axis=2) for name in ["Hardmax", "LpNormalization"]),
+    case("Col2Im", LARGE.reshape(3, 6, -1), np.int64([61, 68]), np.int64([1, 2])),
     case("NegativeLogLikelihoodLoss", normal(5, 2, 6, 2), FEW, abs(normal(2))),
     case("SoftmaxCrossEntropyLoss", normal(5, 3, 6, 2), FEW, ignore_index=0, outputs=2),
     case("com.microsoft.ExpandDims", IMAGE, np.array(-2, "i")),
