@@ -22,7 +22,7 @@ use crate::support::cpu::{Cpu, share};
 use crate::support::wide;
 
 /// The most rows of a task, and the bytes that they should take when widened.
-const TASK_ROWS: usize = 16 * MAX_ROWS;
+const TASK_ROWS: usize = 24 * MAX_ROWS;
 const TASK_BYTES: usize = 128 << 10;
 /// How many multiply-adds take as long as one unit of [`Cpu::tasks_for`].
 const PRODUCTS_PER_UNIT: usize = 6;

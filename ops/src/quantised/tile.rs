@@ -8,8 +8,8 @@ use fearless_simd::{Level, dispatch};
 
 /// The columns of a panel.
 pub(super) const PANEL: usize = 16;
-/// The most rows of a tile.
-pub(super) const MAX_ROWS: usize = 6;
+/// The most rows of a tile. More would need all the registers of AVX2 for their sums.
+pub(super) const MAX_ROWS: usize = 4;
 
 pub(super) type Line = [u8; 4 * PANEL];
 /// Four `u8` of the left operand as 16-bit halves: the first and third, then the second and fourth.
@@ -76,8 +76,6 @@ pub(super) fn multiply(level: Level, rows: &[Quad], panel: &[Line], sums: &mut [
             1 => avx2::multiply::<1>(avx2, rows, panel, sums),
             2 => avx2::multiply::<2>(avx2, rows, panel, sums),
             3 => avx2::multiply::<3>(avx2, rows, panel, sums),
-            4 => avx2::multiply::<4>(avx2, rows, panel, sums),
-            5 => avx2::multiply::<5>(avx2, rows, panel, sums),
             _ => avx2::multiply::<MAX_ROWS>(avx2, rows, panel, sums),
         };
     }
@@ -123,7 +121,9 @@ mod avx2 {
                     let (left, right) =
                         (_mm256_srai_epi16::<8>(left), _mm256_srai_epi16::<8>(right));
                     for row in 0..ROWS {
-                        let a = _mm256_set1_epi32(rows[row][at][half].cast_signed());
+                        // SAFETY: each row has as many quads as the panel.
+                        let quad = unsafe { rows[row].get_unchecked(at) };
+                        let a = _mm256_set1_epi32(quad[half].cast_signed());
                         sums[row] = [
                             _mm256_add_epi32(sums[row][0], _mm256_madd_epi16(a, left)),
                             _mm256_add_epi32(sums[row][1], _mm256_madd_epi16(a, right)),
