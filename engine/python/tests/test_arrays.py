@@ -17,7 +17,8 @@ TYPES |= {f"{kind}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 
 
 
 def echo(given: Any, dtype: str = "f32") -> Array:
-    return predictor(unary("Identity", dtype)).run({"x": given})["y"]
+    array: Array = predictor(unary("Identity", dtype)).run({"x": given})["y"]
+    return array
 
 
 def address(array: Array) -> int:

@@ -27,7 +27,7 @@ def test_a_sequence_is_a_list_whose_items_are_converted() -> None:
     assert type(found) is list
     for item, wanted in zip(found, given, strict=True):
         assert_array_equal(item, np.asarray(wanted, "f4"), strict=True)
-    assert found[0].flags.writeable and not np.shares_memory(found[0], given[0])  # type: ignore[arg-type]
+    assert found[0].flags.writeable and not np.shares_memory(found[0], given[0])
     assert echo((), "sequence of f32") == []
     assert [item.tolist() for item in echo(["a", ["b"]], "sequence of string")] == ["a", ["b"]]
 

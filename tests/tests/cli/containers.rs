@@ -140,6 +140,17 @@ fn a_record_is_a_whole_map() {
 }
 
 #[test]
+fn a_classifier_of_maps_writes_a_line_for_each_record() {
+    let echo = Echo::of("f32");
+    let pipeline = "version = 1\ninputs.x.type = 'map from string to f32'\noutputs.x = 'zip'
+        nodes.row = { op = 'ai.onnx.ml.DictVectorizer', inputs = ['x'], attrs.string_vocabulary = ['a', 'b'] }
+        nodes.zip = { op = 'ai.onnx.ml.ZipMap', inputs = ['row'], attrs.classlabels_int64s = [7, 9] }";
+    echo.write("g.toml", pipeline).write("d.csv", "b,a\n1,2\n,3\n");
+    assert_eq!(echo.gives("--data d.csv --clones 2"), r#"{"7":2.0,"9":1.0} {"7":3.0,"9":0.0}"#);
+    assert!(echo.prints("bench g.toml --data d.csv --duration 0.01").contains("ZipMap"));
+}
+
+#[test]
 fn what_does_not_fit_is_refused() {
     let refuses =
         |input, json, part| Echo::of(input).write("x.json", json).refuses("--input x=x.json", part);

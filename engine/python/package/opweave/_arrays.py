@@ -57,7 +57,8 @@ def numpy_type(dtype: str) -> np.dtype[Any] | None:
     try:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, _NARROW[dtype][0]))
+        scalar: type[np.generic] = getattr(ml_dtypes, _NARROW[dtype][0])
+        return np.dtype(scalar)
     except (AttributeError, ImportError):
         return None
 

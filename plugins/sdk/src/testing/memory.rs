@@ -47,6 +47,7 @@ pub(super) struct Tensor {
 
 impl Tensor {
     pub(super) fn new(dtype: DType, shape: &[usize], string_bytes: usize) -> Result<Self> {
+        ensure!(!dtype.is_container(), "expected a tensor, not a {dtype}");
         let bytes = count(shape)?.saturating_mul(dtype.size());
         let extra = if dtype == DType::String { string_bytes.saturating_add(8) } else { 0 };
         let bytes = bytes.saturating_add(extra);
