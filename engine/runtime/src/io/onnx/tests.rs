@@ -1,9 +1,10 @@
 //! Models put together from the reader's own messages.
 
 use super::proto::AttributeType;
+use super::proto::Kind;
 use super::*;
 use crate::graph::extent::MOST_NODES;
-use crate::graph::{Body, Outputs};
+use crate::graph::{Body, Input, Outputs};
 use crate::io::testing::{assert_refused, assert_survives_damage, write};
 use crate::tensor::{DType, bf16, f16};
 
