@@ -156,9 +156,9 @@ mod tests {
         ] {
             let samples = decoded(&wav(100.0, rate, channels, bits, format)).unwrap();
             assert_eq!(samples.len(), 4000);
-            for at in 100..3900 {
+            for (at, sample) in samples.iter().enumerate().take(3900).skip(100) {
                 let tone = 0.25 * (TAU * 100.0 * at as f32 / 16_000.0).sin();
-                assert!((samples[at] - tone).abs() < 0.015, "sample {at} at a rate of {rate}");
+                assert!((sample - tone).abs() < 0.015, "sample {at} at a rate of {rate}");
             }
         }
     }
