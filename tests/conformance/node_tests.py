@@ -1,7 +1,6 @@
 """Run the node tests of the installed `onnx` package: node_tests.py [PART_OF_A_NAME]
 
-A case must pass if node-cases.txt lists it, or if the engine has all of its operators and types.
-Any other may instead be refused, with an error that names something of it that the engine lacks.
+A case must pass, unless it uses an operator that is LEFT_OUT: then it must be refused by that name.
 Each case runs as it is, and again with all inputs but the first turned into weights.
 """
 
@@ -15,11 +14,14 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from numpy.typing import NDArray
 from onnx import numpy_helper
 from runner import Engine, EngineError, Values, compare
 
 CASES = Path(onnx.__file__).parent / "backend/test/data/node"
-LISTED = set(Path(__file__).with_name("node-cases.txt").read_text().split())
+LEFT_OUT = {"Adagrad", "Adam", "FlexAttention", "ImageDecoder", "Momentum"}
+# Where the answer is 0, these expect NumPy's rounding error, which exceeds the usual tolerance.
+NOISY = {"test_dft_inverse", "test_dft_inverse_opset19"}
 # Here PyTorch and ONNX Runtime differ from the standard, and models come from them, so these are
 # held to ONNX Runtime's answer.
 AS_ONNX_RUNTIME = {
@@ -31,12 +33,8 @@ AS_ONNX_RUNTIME = {
 }
 
 
-def lacking(engine: Engine, model: onnx.ModelProto) -> Iterator[str]:
-    """The names of the operators that the engine lacks."""
-    for node in model.graph.node:
-        name = f"{node.domain}.{node.op_type}".removeprefix(".")
-        if name not in engine.operators and name != "Constant":
-            yield node.op_type
+def arrays(values: Values) -> Iterator[tuple[str, NDArray[Any]]]:
+    return ((name, np.asarray(value)) for name, value in values.items())
 
 
 def read(case: Path, side: str, values: Sequence[onnx.ValueInfoProto]) -> Values:
@@ -54,7 +52,7 @@ def read(case: Path, side: str, values: Sequence[onnx.ValueInfoProto]) -> Values
 def check(engine: Engine, case: Path, scratch: Path) -> str:
     """Says whether a case passed or was refused, or raises an error."""
     model = onnx.load(case / "model.onnx")
-    names = [] if case.name in LISTED else list(lacking(engine, model))
+    names = LEFT_OUT & {node.op_type for node in model.graph.node}
     if names:
         try:
             engine.run(case / "model.onnx", {})
@@ -62,13 +60,22 @@ def check(engine: Engine, case: Path, scratch: Path) -> str:
             if error.kind == "Unsupported" and all(name in str(error) for name in names):
                 return "refused by name"
             raise
+        raise AssertionError("it was not refused")
 
     inputs = read(case, "input", model.graph.input)
     expected = read(case, "output", model.graph.output)
     if case.name in AS_ONNX_RUNTIME:
         answers = onnxruntime.InferenceSession(case / "model.onnx").run(None, inputs)
         expected = dict(zip(expected, answers, strict=True))
-    compare(engine.run(case / "model.onnx", inputs), expected)
+    found, atol = engine.run(case / "model.onnx", inputs), 1e-6 if case.name in NOISY else 1e-7
+    if case.name.startswith("test_bernoulli"):  # these hold the draws of NumPy's generator
+        compare(found, {name: np.clip(np.round(x), 0, 1) for name, x in arrays(found)})
+        compare(
+            {name: x * 0 for name, x in arrays(found)},
+            {name: x * 0 for name, x in arrays(expected)},
+        )
+        return "draw other random numbers"
+    compare(found, expected, atol=atol)
 
     weights = {name: x for name, x in list(inputs.items())[1:] if isinstance(x, np.ndarray)}
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
@@ -77,13 +84,15 @@ def check(engine: Engine, case: Path, scratch: Path) -> str:
             del model.graph.input[at]
     onnx.save(model, scratch / "model.onnx")
     fed = {name: value for name, value in inputs.items() if name not in weights}
-    compare(engine.run(scratch / "model.onnx", fed), expected)
+    compare(engine.run(scratch / "model.onnx", fed), expected, atol=atol)
+    if case.name in NOISY:
+        return "passed within 1e-6"
     return "agree with ONNX Runtime" if case.name in AS_ONNX_RUNTIME else "passed"
 
 
 def main(part: str = "") -> bool:
-    engine, outcomes = Engine(), Counter[tuple[bool, str]]()
-    names = sorted(LISTED | {case.name for case in CASES.iterdir()})
+    engine, outcomes = Engine(), Counter[str]()
+    names = sorted(case.name for case in CASES.iterdir())
     with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in names if part in name):
             try:
@@ -91,10 +100,10 @@ def main(part: str = "") -> bool:
             except (AssertionError, EngineError) as error:
                 outcome = "FAILED"
                 print(f"{name}: {' '.join(str(error).split())[:300]}")
-            outcomes[name in LISTED, outcome] += 1
-    for (is_listed, outcome), count in sorted(outcomes.items(), reverse=True):
-        print(f"{count:5} {'listed' if is_listed else 'other'} cases {outcome}")
-    return bool(outcomes) and all(outcome != "FAILED" for _, outcome in outcomes)
+            outcomes[outcome] += 1
+    for outcome, count in outcomes.most_common():
+        print(f"{count:5} {outcome}")
+    return bool(outcomes) and "FAILED" not in outcomes
 
 
 if __name__ == "__main__":

@@ -75,7 +75,6 @@ class Engine:
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self.operators = set(json.loads(self._replies.readline())["operators"])
 
     def run(self, model: Path, inputs: Values) -> Values:
         """Loads a model and runs it once."""

@@ -1,8 +1,7 @@
 //! Runs one model after another for `node_tests.py`, so that a thousand cases need one process.
 //!
 //! A message is a line of JSON, followed by the bytes of each numeric tensor that it lists, in the
-//! order of their mention. The first tells the operators. Then each request, a model and inputs, gets
-//! outputs or an error.
+//! order of their mention. Each request, a model and inputs, gets outputs or an error.
 
 use std::error::Error;
 use std::io::{self, BufRead, Write};
@@ -15,8 +14,6 @@ type Named = Vec<(String, Tensor)>;
 
 fn main() -> Result<()> {
     let (engine, mut stdin) = (Engine::new(Config::from_env()?)?, io::stdin().lock());
-    let operators: Vec<_> = engine.operators().iter().map(ToString::to_string).collect();
-    send(json!({ "operators": operators }), &[])?;
     loop {
         let mut line = String::new();
         if stdin.read_line(&mut line)? == 0 {

@@ -109,3 +109,16 @@ CASES = [
 @pytest.mark.parametrize(("operator", "inputs", "attributes"), CASES)
 def test_agrees(operator, inputs, attributes):
     agree(operator, *inputs, **attributes)
+
+
+@pytest.mark.parametrize("empty", [(0,), (5, 0)])
+def test_concat_ignores_the_shape_of_an_input_that_adds_nothing(empty):
+    x = np.arange(6, dtype="f").reshape(2, 3)
+    agree("Concat", x, np.zeros(empty, "f"), x, axis=1)
+    agree("Concat", np.zeros(empty, "f"), x, axis=1)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "i4"])
+def test_a_linear_resize_truncates_integers(dtype):
+    x = np.array([[[[-7, 10, 23], [50, 1, -20]]]]).astype(dtype)
+    agree("Resize", x, None, np.array([1, 1, 2, 4], "f"), mode="linear")

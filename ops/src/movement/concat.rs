@@ -6,7 +6,7 @@ use super::strided::Item;
 use super::{Movement, cuda};
 use crate::support::cpu::Cpu;
 use crate::support::shape::{self, Dims, Sizes};
-use crate::support::{gpu, infer_shared_type, onnx, shared_type};
+use crate::support::{gpu, infer_shared_type, known_shape, onnx, shared_type};
 
 pub(super) fn operator() -> Operator {
     let inputs = "Tensors of one type, whose shapes differ only along the axis.";
@@ -32,6 +32,7 @@ fn infer(node: &Node<'_>) -> Result<()> {
     let (mut joined, mut all_known) = (None::<Dims>, true);
     for index in 0..node.num_inputs() {
         match (node.input(index)?.shape(), &joined) {
+            (Some(_), _) if concat.may_ignore[index] => {}
             (Some(next), Some(so_far)) => joined = Some(concat.join(so_far, next)?),
             (Some(first), None) => joined = Some(first.into()),
             (None, _) => all_known = false,
@@ -48,11 +49,25 @@ fn infer(node: &Node<'_>) -> Result<()> {
 
 struct Concat {
     axis: i64,
+    /// An input that adds nothing may have any shape, as in PyTorch and ONNX Runtime. That holds
+    /// for these, on whose shapes inference does not rely.
+    may_ignore: Vec<bool>,
 }
 
 impl Concat {
     fn new(node: &Node<'_>) -> Result<Self> {
-        Ok(Self { axis: node.attr("axis")? })
+        let mut concat = Self { axis: node.attr("axis")?, may_ignore: vec![] };
+        let shapes: Vec<_> = (0..node.num_inputs()).map(|index| known_shape(node, index)).collect();
+        let is_void = |shape: &Option<&[Dim]>| shape.is_some_and(|it| concat.adds_nothing(it));
+        let are_all_void = shapes.iter().all(is_void);
+        concat.may_ignore =
+            shapes.iter().map(|it| !are_all_void && (it.is_none() || is_void(it))).collect();
+        Ok(concat)
+    }
+
+    fn adds_nothing(&self, shape: &[Dim]) -> bool {
+        let axis = if shape.len() == 1 { Some(0) } else { shape::wrap(self.axis, shape.len()) };
+        axis.is_some_and(|axis| shape[axis].size() == Some(0))
     }
 
     fn join(&self, a: &[Dim], b: &[Dim]) -> Result<Dims> {
@@ -71,11 +86,17 @@ impl Concat {
     /// The positions before the axis in a run, and the output's shape.
     fn plan(&self, call: &Call<'_>) -> Result<(usize, Sizes)> {
         shared_type(call)?;
-        let mut joined = shape::dims(call.shape(0)?);
-        for index in 1..call.num_inputs() {
-            joined = self.join(&joined, &shape::dims(call.shape(index)?))?;
+        let mut joined = None::<Dims>;
+        for (index, &may_ignore) in self.may_ignore.iter().enumerate() {
+            let next = shape::dims(call.shape(index)?);
+            if !(may_ignore && self.adds_nothing(&next)) {
+                joined = Some(joined.map_or(Ok(next.clone()), |it| self.join(&it, &next))?);
+            }
         }
-        let shape = shape::sizes(&joined)?;
+        let widest =
+            || (0..call.num_inputs()).flat_map(|at| call.shape(at)).max_by_key(|it| it.len());
+        let shape = joined
+            .map_or_else(|| Ok(widest().unwrap_or_default().into()), |it| shape::sizes(&it))?;
         Ok((shape[..shape::axis(self.axis, shape.len())?].iter().product(), shape))
     }
 }

@@ -151,6 +151,9 @@ impl Cut {
             return Self::whole(0.into());
         }
         let size = size as i64;
+        // To ONNX Runtime, and so to exporters, these mean the far end in either direction.
+        let is_open = step < 0 && (end == i64::MAX || end == i32::MAX.into());
+        let end = if is_open { -size - 1 } else { end };
         let [start, end] = [start, end].map(|index| if index < 0 { index + size } else { index });
         let (first, distance) = if step > 0 {
             let first = start.clamp(0, size);

@@ -23,7 +23,7 @@ pub(super) fn operators() -> [Operator; 5] {
     let number = |name, doc, default| Attr::new::<f64>(name).doc(doc).default(default);
     let scales = Port::new("scales").doc("A factor for each axis.").types(&[DType::F32]).on_host();
     let operator = |name| {
-        onnx(name, "Changes the sizes of axes by sampling. Integers are rounded.")
+        onnx(name, "Changes the sizes of axes by sampling.")
             .costly()
             .input(Port::new("X").doc("A tensor of numbers, or for `nearest` of any type."))
             .output(Port::new("Y").doc("The result, with the same rank."))
@@ -266,7 +266,12 @@ impl Kernel for Resize {
         }
         wide::output::<f64>(call, &shape, |out| {
             self.blend(call, filter, &scalings, out)?;
-            out.iter_mut().filter(|_| dtype != DType::F64).for_each(|x| *x = x.round_ties_even());
+            let truncates = filter.cubic.is_none() && !filter.antialias; // as ONNX Runtime does
+            // The margin keeps a whole number that was missed by rounding from losing 1.
+            let whole = |x: f64| {
+                if truncates { (x + 1e-6_f64.copysign(x)).trunc() } else { x.round_ties_even() }
+            };
+            out.iter_mut().filter(|_| dtype != DType::F64).for_each(|x| *x = whole(*x));
             Ok(())
         })
     }
