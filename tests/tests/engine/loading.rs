@@ -107,6 +107,20 @@ fn the_same_content_is_one_plugin_and_other_content_must_not_clash() {
 }
 
 #[test]
+fn a_plugins_operator_takes_precedence_over_a_built_in_one_for_its_opsets() {
+    threaded(|engine| {
+        let ports = ["X", "Y"].map(opweave_plugin::Port::new);
+        let own = opweave_plugin::Operator::new("", "Softsign").opsets(..=20);
+        crate::register_fn(engine, own.input(ports[0].clone()).output(ports[1].clone()), |call| {
+            call.forward(0, 0)
+        });
+        let result =
+            |opset| crate::run(engine, crate::single("Softsign", |node| node.opset(opset)), &[1.0]);
+        assert_eq!([20, 21].map(|opset| result(opset).unwrap()), [[1.0], [0.5]]);
+    });
+}
+
+#[test]
 fn a_file_that_changed_is_never_answered_with_its_old_code() {
     let (folder, engine) = (tempdir().unwrap(), || Engine::new(Config::default()).unwrap());
     let path = compile(folder.path(), "plain", &[]);

@@ -20,17 +20,23 @@ fn summary(types: &[DType]) -> String {
         |&(_, count): &(_, usize)| DType::ALL[..count].iter().all(|it| types.contains(it));
     let (kind, count) =
         if types.is_empty() { kinds[0] } else { kinds.into_iter().find(is_covered).unwrap() };
-    let others = DType::ALL[count..].iter().filter(|dtype| types.contains(dtype));
-    let names = (count > 0).then_some(kind).into_iter().chain(others.map(|dtype| dtype.name()));
+    let all_narrow = DType::NARROW.iter().all(|it| types.contains(it));
+    let others =
+        [&DType::ALL[count..], if all_narrow { &[] } else { DType::NARROW }, DType::CONTAINERS];
+    let others = others.into_iter().flatten().filter(|dtype| types.contains(dtype));
+    let names = (count > 0).then_some(kind).into_iter().chain(all_narrow.then_some("narrow"));
+    let names = names.chain(others.map(|dtype| dtype.name()));
     names.collect::<Vec<_>>().join(", ")
 }
 
 #[test]
 fn the_table_matches_the_registry() {
     let mut operators = crate::engine(|_| ()).operators();
-    operators.retain(|operator| operator.domain.is_empty());
-    operators.sort_by_key(|operator| (operator.name.to_lowercase(), operator.first_opset));
-    let rows: String = operators.chunk_by(|a, b| a.name == b.name).map(row).collect();
+    operators.retain(|operator| operator.domain != "opweave.private");
+    operators.sort_by_key(|operator| {
+        (operator.domain.clone(), operator.name.to_lowercase(), operator.first_opset)
+    });
+    let rows: String = operators.chunk_by(|a, b| a.to_string() == b.to_string()).map(row).collect();
 
     let path = opweave_tests::root().join("docs/operators.md");
     let page = fs::read_to_string(&path).unwrap();

@@ -13,7 +13,8 @@ use crate::base::{Error, Result, ensure, list};
 use crate::operator::OperatorInfo;
 use crate::operator::host::Loading;
 
-/// The operators of one name, in the order of their opsets, which do not overlap.
+/// The operators of one name: the built-in ones, and then the plugins', each in the order of their
+/// opsets. A plugin's take precedence, so that it keeps working once its operator is built in.
 type Versions = Vec<Arc<Operator>>;
 
 /// An engine's operators at one moment, by domain and name.
@@ -97,12 +98,13 @@ impl Catalog {
         {
             let is_apart = last_opset.is_some_and(|last| last < new.first_opset)
                 || new.last_opset.is_some_and(|last| last < *first_opset);
+            let takes_precedence = plugin.is_none() && new.plugin.is_some();
             let owner = plugin.as_ref().map(|name| format!("provided by plugin `{name}`"));
             let owner = owner.as_deref().unwrap_or("built in");
-            ensure!(is_apart, "its operator `{new}` is already {owner}");
+            ensure!(is_apart || takes_precedence, "its operator `{new}` is already {owner}");
         }
         versions.push(operator.clone());
-        versions.sort_by_key(|version| version.info.first_opset);
+        versions.sort_by_key(|version| (version.info.plugin.is_some(), version.info.first_opset));
         Ok(())
     }
 
@@ -119,6 +121,13 @@ impl Catalog {
             let newest = if operator.info.plugin.is_none() { NEWEST_OPSET } else { i64::MAX };
             (first <= opset && opset <= last.unwrap_or(newest)).then(|| (operator.clone(), opset))
         })
+    }
+
+    /// The newest built-in operator of this name, whatever plugins provide, and its version.
+    pub(crate) fn built_in(&self, domain: &str, name: &str) -> Option<(Arc<Operator>, i64)> {
+        let operator =
+            self.0.get(&key(domain, name))?.iter().rfind(|it| it.info.plugin.is_none())?;
+        Some((operator.clone(), operator.info.last_opset.unwrap_or(operator.info.first_opset)))
     }
 
     /// Like [`get`](Self::get), with an error that names the operator and says what there is.

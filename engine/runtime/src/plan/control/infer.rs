@@ -44,7 +44,8 @@ impl Inference<'_> {
         branch: Subgraph,
         kept: &mut Vec<FlatNode>,
     ) -> Result<()> {
-        let (operator, opset) = self.settings.catalog.find("", "Identity", None)?;
+        let (operator, opset) =
+            self.settings.catalog.built_in("", "Identity").expect("it is built in");
         let spec = NodeSpec { operator, opset, attrs: vec![], num_outputs: 1, ..node.spec.clone() };
         let mut flat = branch.flat;
         for (&(_, inner), &outer) in flat.outputs.iter().zip(&node.outputs) {

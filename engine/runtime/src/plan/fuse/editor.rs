@@ -70,7 +70,7 @@ impl<'a> Editor<'a> {
     /// Declines if the new node could not run on the device, or would give another type or rank.
     fn replace(&mut self, at: usize, output: ValueId, fused: Fused) -> Option<()> {
         let (Fused { name, operator: (domain, operator), .. }, settings) = (&fused, self.settings);
-        let (operator, opset) = settings.catalog.find(domain, operator, None).ok()?;
+        let (operator, opset) = settings.catalog.built_in(domain, operator)?;
         if self.device.unwrap_or(settings.device) != Device::Cpu {
             operator.kernel(abi::DEVICE_CUDA)?;
         }
