@@ -302,3 +302,19 @@ fn sparse_constants_are_made_dense() {
     assert_refused(with(integers("", &[1]), &[2, 2]), "do not suit its values");
     assert_refused(with(integers("", &[1, 2]), &[1 << 40]), "the limit of 2 GiB");
 }
+
+#[test]
+fn a_function_cannot_multiply_an_attribute_through_a_subgraph() {
+    let uses =
+        (0..10_000).map(|at| node(&format!("z{at} = Neg(x)")).attr("list", attr::reference("a")));
+    let branches = node("y = If(x)").attr("then_branch", attr::graph(graph([], [], uses, "z0")));
+    let call = node("y = my.F(x)").attr("a", attr::ints(&[0; 100_000]));
+    let model = calling([call], "y", vec![function("y = my.F(x)", [branches])]);
+    assert_refused(run(&model), "limit of 1 GiB");
+}
+
+#[test]
+fn a_model_that_onnx_runtime_laid_out_for_one_processor_is_told_apart() {
+    let error = run(&calling([node("y = com.microsoft.nchwc.ReorderInput(x)")], "y", vec![]));
+    assert!(error.unwrap_err().message().contains("use the original model"));
+}

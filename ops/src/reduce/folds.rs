@@ -65,8 +65,9 @@ impl Fold for Max {
 pub(super) struct Mean;
 
 impl Fold for Mean {
+    /// That of nothing is 0, as in ONNX Runtime. PyTorch's export of an empty bag relies on it.
     fn finish<T: Number>(total: T, count: usize) -> Option<T> {
-        total.div((count as u64).cast())
+        total.div((count.max(1) as u64).cast())
     }
 }
 

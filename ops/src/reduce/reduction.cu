@@ -19,7 +19,7 @@ struct Max : Sum {
 };
 
 struct Mean : Sum {
-    INLINE static float finish(float total, unsigned count) { return total / count; }
+    INLINE static float finish(float total, unsigned count) { return count ? total / count : 0; }
 };
 
 template <class Fold, unsigned N>

@@ -7,7 +7,7 @@ use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use opweave::{DType, Dim, ErrorKind, Graph, Node, RunOptions, Tensor};
-use opweave_plugin::{Call, Device, Sharing, StatefulKernel};
+use opweave_plugin::{Call, Device, Operator, Port, Sharing, StatefulKernel};
 use opweave_tests::{everywhere, threaded, with};
 
 use crate::{graph, register, register_fn, run, unary, x};
@@ -204,6 +204,13 @@ fn a_branch_that_cannot_run_matters_only_if_it_is_taken() {
         assert_eq!(given(false).unwrap()["y"], vec![-1_f32, -2.0].into());
         assert_eq!(given(true).unwrap_err().node(), Some("if/b"));
 
+        let shape = Node::new("shape", "Shape").inputs(["if"]);
+        let sized = Graph::new().input("flag", DType::Bool, [1]).input("x", DType::F32, [2]);
+        let sized = sized.constant("axes", vec![0_i64]).node(shape).output("y", "shape");
+        let sized = sized.node(branch("if", "flag", squeeze.clone(), node("b", "Neg", &["x"])));
+        let inputs = [("x", vec![1_f32, 2.0].into()), ("flag", vec![true].into())];
+        assert_eq!(engine.predictor(sized).unwrap().run(inputs).unwrap_err().node(), Some("if/b"));
+
         let known = |flag| engine.predictor(graph(Graph::new().constant("flag", vec![flag])));
         assert_eq!(known(false).unwrap().outputs()[0].to_string(), "f32 [2]");
         assert_eq!(known(true).unwrap_err().node(), Some("if/b"));
@@ -295,5 +302,34 @@ fn subgraphs_nest_64_deep() {
         assert_eq!(run(engine, nested(64, later), &[1.0]).unwrap(), [1.0]);
         let error = run(engine, nested(65, node("n", "Neg", &["v"])), &[1.0]).unwrap_err();
         assert_eq!(error.message(), "subgraphs nest deeper than the limit of 64");
+    });
+}
+
+#[test]
+fn a_branch_changes_in_place_what_nothing_else_uses() {
+    threaded(|engine| {
+        let ports = [Port::new("x"), Port::new("y").reuses_input()];
+        let take = Operator::new("test", "Take").input(ports[0].clone()).output(ports[1].clone());
+        register_fn(engine, take.never_blocks(), |call| {
+            call.reuse::<f32>(0, 0)?.map(drop).ok_or(opweave_plugin::Error::invalid("it is shared"))
+        });
+        let take = || node("b", "test.Take", &["own"]);
+        let nodes = [
+            node("own", "Neg", &["x"]),
+            node("c", "IsNaN", &["x"]),
+            branch("if", "c", take(), take()),
+        ];
+        assert_eq!(run(engine, graph(nodes, "if"), &[1.0]).unwrap(), [-1.0]);
+    });
+}
+
+#[test]
+fn padding_a_scan_with_empty_tensors_takes_no_time() {
+    everywhere(|engine| {
+        let each = Graph::new().input_of_any_shape("row", DType::F32).output("row", "row");
+        let scan = node("n", "Scan", &["lengths", "x"]).opset(8).attr("num_scan_inputs", 1);
+        let graph = graph([scan.subgraph("body", each)], "n").constant("lengths", vec![1_i64]);
+        let x = Tensor::new::<f32>(&[1, 1 << 40, 0], vec![]).unwrap();
+        assert_eq!(engine.predictor(graph).unwrap().run([("x", x.clone())]).unwrap()["y"], x);
     });
 }

@@ -28,11 +28,9 @@ impl Engine {
                     (full_name(domain, name), if is_missing { ", color=red" } else { "" })
                 }
             };
-            let sources = node.inputs.iter().map(|(_, source)| source.as_str());
-            let sources = sources.chain(node.outer_names()?);
             let vertex =
                 Vertex { id: format!("node{at}"), lines: vec![what, node.name.clone()], style };
-            statements.extend(vertex.statements(graph, &names, sources)?);
+            statements.extend(vertex.statements(graph, &names, node.sources())?);
         }
         for (at, (name, source)) in graph.outputs.iter().enumerate() {
             let (id, lines) = (format!("output{at}"), vec![name.clone()]);

@@ -4,6 +4,7 @@
 //! computes runs in line. Any other is pushed into that operation's child scope and waited for, which
 //! needs no free thread. A trip leaves nothing behind, and checks that the run is still wanted.
 
+use std::mem;
 use std::sync::Arc;
 
 use opweave_scheduler::Context;
@@ -58,7 +59,10 @@ impl Run {
         let mut inputs = inputs.into_iter();
         match &flow.kind {
             // With the run's own seed, as if the branch stood in place of the node.
-            Kind::If => trips.run_with(vec![], self.settings.seed),
+            Kind::If => {
+                let captures = mem::take(&mut trips.captures); // so that they can change in place
+                trips.run_with(captures, self.settings.seed)
+            }
             Kind::Loop { .. } => {
                 let [most, goes_on] = [(); 2].map(|()| inputs.next().flatten());
                 trips.repeat(most, goes_on, inputs.flatten().collect())

@@ -79,7 +79,9 @@ impl Extent {
             Outputs::Count(count) => VALUE_BYTES * count.min(&MOST_NODES),
             Outputs::Named(names) => names.iter().map(|name| VALUE_BYTES + name.len()).sum(),
         };
-        let own = node.name.len() + inputs.chain(attrs).sum::<usize>() + outputs;
+        // A capture is a use, and a value of each subgraph.
+        let captures = node.captures.iter().map(|name| ITEM_BYTES + 2 * VALUE_BYTES + name.len());
+        let own = node.name.len() + inputs.chain(attrs).chain(captures).sum::<usize>() + outputs;
         let depth = inner.map_or(0, |inner| inner.depth + 1);
         let Self { nodes, bytes, names, .. } = inner.unwrap_or_default();
         let bytes = (node.name.len() + 1).saturating_mul(names).saturating_add(bytes + own);

@@ -132,6 +132,8 @@ pub struct Node {
     /// `None` is that of the model around it, or else the predictor's.
     pub(crate) device: Option<Device>,
     pub(crate) subgraphs: BTreeMap<String, Arc<Graph>>,
+    /// The names that its subgraphs use of the graphs around them, each once.
+    pub(crate) captures: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -209,6 +211,9 @@ impl Node {
     /// ```
     pub fn subgraph(mut self, name: &str, graph: Graph) -> Self {
         self.subgraphs.insert(name.into(), Arc::new(graph));
+        self.captures = self.subgraphs.values().flat_map(|graph| graph.outer_names()).collect();
+        self.captures.sort_unstable();
+        self.captures.dedup();
         self
     }
 
@@ -228,8 +233,8 @@ impl Node {
     }
 
     pub(crate) fn with_body(name: &str, body: Body) -> Self {
-        let (opset, attrs, file_names, inputs, device, subgraphs) = Default::default();
+        let (opset, attrs, file_names, inputs, device, subgraphs, captures) = Default::default();
         let (name, outputs) = (name.into(), Outputs::Declared);
-        Self { name, body, opset, attrs, file_names, inputs, outputs, device, subgraphs }
+        Self { name, body, opset, attrs, file_names, inputs, outputs, device, subgraphs, captures }
     }
 }

@@ -72,23 +72,19 @@ impl<'g> Names<'g> {
     }
 }
 
+impl Graph {
+    /// The names that it uses and does not define. Planning refuses one that is defined twice.
+    pub(super) fn outer_names(&self) -> Vec<String> {
+        let Ok(names) = Names::of(self) else { return vec![] };
+        let used = self.nodes.iter().flat_map(Node::sources);
+        let used = used.chain(self.outputs.iter().map(|(_, source)| &**source));
+        used.filter(|name| !name.is_empty() && names.get(name).is_none()).map(Into::into).collect()
+    }
+}
+
 impl Node {
-    /// The names that its subgraphs use and do not define, each once.
-    pub(crate) fn outer_names(&self) -> Result<Vec<&str>> {
-        let mut outer = Vec::new();
-        for graph in self.subgraphs.values() {
-            let names = Names::of(graph)?;
-            let mut used: Vec<_> = graph.outputs.iter().map(|(_, source)| &**source).collect();
-            for node in &graph.nodes {
-                used.extend(node.inputs.iter().map(|(_, source)| &**source));
-                used.extend(node.outer_names()?);
-            }
-            outer.extend(
-                used.into_iter().filter(|name| !name.is_empty() && names.get(name).is_none()),
-            );
-        }
-        outer.sort_unstable();
-        outer.dedup();
-        Ok(outer)
+    /// The names of its inputs, and then those that its subgraphs use of the graphs around them.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &str> {
+        self.inputs.iter().map(|(_, source)| source).chain(&self.captures).map(String::as_str)
     }
 }

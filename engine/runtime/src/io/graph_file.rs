@@ -39,6 +39,9 @@ impl GraphFormat {
         match location.extension().as_str() {
             "onnx" => Ok(Self::Onnx),
             "toml" => Ok(Self::Pipeline),
+            "ort" => Err(Error::unsupported(
+                "ONNX Runtime's own format is not supported; use the .onnx file that it was made from",
+            ).context(location)),
             _ => Err(Error::invalid("a graph's file must end in .onnx or .toml").context(location)),
         }
     }
@@ -52,6 +55,7 @@ mod tests {
     #[test]
     fn an_unknown_extension_is_refused() {
         assert_refused(Graph::load("model.pt"), "model.pt: a graph's file must end in .onnx or");
+        assert!(Graph::load("model.ort").unwrap_err().message().contains("use the .onnx file"));
     }
 
     #[test]

@@ -144,7 +144,9 @@ fn is_removable(node: &FlatNode) -> bool {
     match &node.control {
         Some(control) => {
             let mut nodes = control.subgraphs.iter().flat_map(|subgraph| &subgraph.flat.nodes);
-            nodes.all(|node| !node.is_kept && is_removable(node))
+            // What was inferred holds only if no branch that cannot run is taken.
+            control.subgraphs.iter().all(|subgraph| subgraph.failure.is_none())
+                && nodes.all(|node| !node.is_kept && is_removable(node))
         }
         None => node.spec.operator.is_removable() && node.outputs.len() == node.spec.num_outputs,
     }

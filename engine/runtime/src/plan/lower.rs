@@ -203,13 +203,6 @@ impl Lowering<'_> {
         let mut values = Values { captures, names, inputs, constants, nodes };
 
         let mut is_open = vec![false; graph.nodes.len()];
-        let mut outer_names = HashMap::new();
-        for (at, node) in graph.nodes.iter().enumerate().filter(|(_, it)| !it.subgraphs.is_empty())
-        {
-            let in_node =
-                |error: Error| error.context(format_args!("node `{prefix}{}`", node.name));
-            outer_names.insert(at, node.outer_names().map_err(in_node)?);
-        }
         // Each entry is a node, and how many of its inputs have been looked at.
         let mut path: Vec<_> = (0..graph.nodes.len()).rev().map(|at| (at, 0)).collect();
         while let Some((at, seen)) = path.pop() {
@@ -220,13 +213,11 @@ impl Lowering<'_> {
             let node = &graph.nodes[at];
             let in_node =
                 |error: Error| error.context(format_args!("node `{prefix}{}`", node.name));
-            let outer_names = outer_names.get(&at).map_or(&[][..], Vec::as_slice);
-            let source = node.inputs.get(seen).map(|(_, source)| &**source);
-            let Some(source) =
-                source.or_else(|| outer_names.get(seen - node.inputs.len()).copied())
+            let source = node.inputs.get(seen).map(|(_, source)| source);
+            let Some(source) = source.or_else(|| node.captures.get(seen - node.inputs.len()))
             else {
                 let captures =
-                    outer_names.iter().map(|&name| Ok((name, self.value(&values, name)?)));
+                    node.captures.iter().map(|name| Ok((&**name, self.value(&values, name)?)));
                 let captures = captures.collect::<Result<_>>().map_err(in_node)?;
                 let inputs = node.inputs.iter().map(|(_, source)| {
                     (!source.is_empty()).then(|| self.value(&values, source)).transpose()

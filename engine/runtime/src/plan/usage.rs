@@ -12,6 +12,8 @@ use crate::operator::{Catalog, too_new};
 /// Far more than any real model lacks. Each takes a search for a similar name.
 const MOST_MISSING: usize = 1000;
 
+const NCHWC: &str = "com.microsoft.nchwc";
+
 pub(super) struct Usage<'g> {
     /// How many nodes use each domain, name and opset.
     pub(super) operators: BTreeMap<(&'g str, &'g str, Option<i64>), usize>,
@@ -81,6 +83,14 @@ impl<'g> Usage<'g> {
             .max();
         if let Some(opset) = newest.filter(|&opset| opset > NEWEST_OPSET) {
             return Err(Error::unsupported(format_args!("the graph uses ONNX {}", too_new(opset))));
+        }
+        if self.operators.keys().any(|&(domain, name, opset)| {
+            domain == NCHWC && catalog.get(domain, name, opset).is_none()
+        }) {
+            return Err(Error::unsupported(format_args!(
+                "ONNX Runtime has optimised this model for one processor, with operators of `{NCHWC}`; \
+                 use the original model, or save it at the level ORT_ENABLE_EXTENDED"
+            )));
         }
         let operators = match &self.missing(catalog)[..] {
             [] => None,

@@ -119,6 +119,9 @@ impl Stack {
         let (dtype, shape) = self.like.as_ref().unwrap_or(absent);
         let zeros =
             Tensor::filled(*dtype, shape, 0, |bytes| pool.storage(bytes), |raw| raw.fill(0))?;
+        if zeros.is_empty() && self.len > 0 {
+            self.len = self.most;
+        }
         (self.len..self.most).try_for_each(|_| self.push(&zeros, pool))
     }
 

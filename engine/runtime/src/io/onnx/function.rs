@@ -144,7 +144,7 @@ impl Reader<'_> {
         call.check()?;
         for parsed in &function.body {
             let mut bound = parsed.clone();
-            call.bind(&mut bound);
+            call.bind(&mut bound, &mut { self.extent })?;
             self.add(bound)?;
         }
         // An output that is also an input, or an earlier output, has that one's name in the body.
@@ -179,8 +179,9 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Gives a node of the body the graph's names and the call's attributes.
-    fn bind(&self, bound: &mut ParsedNode) {
+    /// Gives a node of the body the graph's names and the call's attributes. Those may be far larger
+    /// than what they replace, so `extent` keeps count.
+    fn bind(&self, bound: &mut ParsedNode, extent: &mut Extent) -> Result<()> {
         let node = &mut bound.node;
         node.name = format!("{}/{}", self.node.name, node.name);
         node.inputs.iter_mut().for_each(|(_, source)| *source = self.value(source));
@@ -191,14 +192,19 @@ impl Call<'_> {
             node.attrs.extend(value.map(|value| (name, value.clone())));
             bound.has_unsupported |= self.has_unsupported;
         }
+        extent.add(Extent::of_node(node, None))?;
         for (_, subgraph) in &mut bound.subgraphs {
             let graph = &mut subgraph.graph;
             let names = graph.inputs.iter_mut().map(|input| &mut input.name);
             let names = names.chain(graph.constants.iter_mut().map(|(name, _)| name));
             let names = names.chain(graph.outputs.iter_mut().map(|(_, source)| source));
-            names.chain(&mut graph.unsupported.constants).for_each(|name| *name = self.value(name));
-            subgraph.nodes.iter_mut().for_each(|node| self.bind(node));
+            for name in names.chain(&mut graph.unsupported.constants) {
+                *name = self.value(name);
+                extent.add(Extent::of_bytes(name.len()))?;
+            }
+            subgraph.nodes.iter_mut().try_for_each(|node| self.bind(node, extent))?;
         }
+        Ok(())
     }
 
     /// A node that gives a port's value another name.

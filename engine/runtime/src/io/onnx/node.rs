@@ -15,6 +15,9 @@ use crate::graph::extent::Extent;
 use crate::graph::{Attr, Body, Node, Outputs};
 use crate::tensor::Tensor;
 
+/// Of one node. No known operator has more than three.
+const MOST_SUBGRAPHS: usize = 8;
+
 /// A node that is not in the graph yet. In a function, its names are still the function's own.
 #[derive(Clone)]
 pub(super) struct ParsedNode {
@@ -118,8 +121,14 @@ impl Reader<'_> {
                 all.references.push((attr.name, attr.ref_attr_name));
                 continue;
             }
-            ensure!(!all.values.contains_key(name), "{place}: attribute `{name}` is set twice");
+            let is_set =
+                all.values.contains_key(name) || all.subgraphs.iter().any(|it| it.0 == *name);
+            ensure!(!is_set, "{place}: attribute `{name}` is set twice");
             if let Some(graph) = attr.g {
+                ensure!(
+                    all.subgraphs.len() < MOST_SUBGRAPHS,
+                    "{place}: it has over {MOST_SUBGRAPHS} subgraphs"
+                );
                 all.subgraphs.push((attr.name, graph));
                 continue;
             }
@@ -163,6 +172,9 @@ impl Reader<'_> {
         &mut self,
         ParsedNode { mut node, has_unsupported, subgraphs, callee, .. }: ParsedNode,
     ) -> Result<()> {
+        for (name, parsed) in subgraphs {
+            node = node.subgraph(&name, self.finish_subgraph(parsed)?);
+        }
         self.extent.add(Extent::of_node(&node, None))?;
         match (callee, &node.body) {
             (Some(function), _) => return self.inline(&function, &node, has_unsupported),
@@ -172,10 +184,6 @@ impl Reader<'_> {
                     .map_err(blame("node", &node.name));
             }
             _ => {}
-        }
-        for (name, parsed) in subgraphs {
-            let earlier = node.subgraphs.insert(name, self.finish_subgraph(parsed)?.into());
-            ensure!(earlier.is_none(), "node `{}`: a subgraph is set twice", node.name);
         }
         self.graph.unsupported.nodes.extend(has_unsupported.then_some(self.graph.nodes.len()));
         self.graph.nodes.push(node);
