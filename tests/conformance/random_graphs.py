@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
-from peer import ours, theirs
 from runner import EngineError, Values, compare
+from versus import ours, theirs
 
 ROWS, WIDTH, DEEPEST = 4, 32, 2
 
@@ -215,7 +215,8 @@ def scan(g: Builder, x: str) -> str:
     inner, ports = Builder(g.rng, g), [port(g, TensorProto.FLOAT) for _ in range(2)]
     y = inner.node("Tanh", inner.layers(inner.node("Add", ports[0].name, ports[1].name), 2))
     body = inner.graph(ports, [y, inner.node("ReduceMean", y, inner.constant([0]), keepdims=0)])
-    for output, shape in zip(body.output, ([None, WIDTH], [WIDTH]), strict=True):
+    shapes: list[list[int | None]] = [[None, WIDTH], [WIDTH]]
+    for output, shape in zip(body.output, shapes, strict=True):
         output.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, shape))
     ways = {f"scan_{side}_directions": [g.pick(0, 1)] for side in ("input", "output")}
     return str(g.pick(*g.nodes_of("Scan", [g.other(), x], 2, body=body, num_scan_inputs=1, **ways)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from peer import agree
+from versus import agree
 
 X = np.arange(24, dtype="f").reshape(2, 3, 4)
 ITEMS = [X, X[:1], X + 1]

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx.parser
 import pytest
-from peer import agree_on, ours
 from runner import EngineError, compare
+from versus import agree_on, ours
 
 RNG = np.random.default_rng(0)
 
@@ -102,7 +102,8 @@ def test_functions_and_subgraphs_hold_each_other(flag):
 def test_what_a_body_declares_is_only_a_hint():
     model = parse("""
         g (int64 most, float[1] x) => (float[1] last) {
-            last = Loop(most, "", x) <body = b (int64 i, bool c, float[1] v) => (bool c, float[1] w) {
+            last = Loop(most, "", x) <body = b (int64 i, bool c, float[1] v)
+                => (bool c, float[1] w) {
                 w = Concat<axis = 0>(v, v)
             }>
         }""")

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from peer import agree
+from versus import agree
 
 
 @pytest.fixture

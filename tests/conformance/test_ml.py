@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
-from peer import agree, model_of, ours
+from versus import agree, model_of, ours
 
 RNG = np.random.default_rng(0)
 ML = "ai.onnx.ml."

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from peer import agree, agree_on, model_of, ours, theirs
 from runner import compare
+from versus import agree, agree_on, model_of, ours, theirs
 
 MS = "com.microsoft."
 U8, I8 = np.uint8, np.int8

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from peer import agree, model_of, ours
+from versus import agree, model_of, ours
 
 COUNT = 20_000
 

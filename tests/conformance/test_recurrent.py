@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from peer import agree
+from versus import agree
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 DIRECTIONS = ["forward", "reverse", "bidirectional"]

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from peer import agree, model_of, ours
+from versus import agree, model_of, ours
 
 RNG = np.random.default_rng(0)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from peer import agree
+from versus import agree
 
 random = np.random.default_rng(1)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from peer import agree, agree_on, model_of
+from versus import agree, agree_on, model_of
 
 MS = "com.microsoft."
 # A score near -10000 keeps three decimals.

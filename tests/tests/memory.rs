@@ -236,7 +236,9 @@ fn a_long_loop_takes_no_memory_but_for_its_outputs() {
                 .iter()
                 .fold(Graph::new(), |it, name| it.input_of_any_shape(name, DType::I64));
             let body = body
-                .node(Node::new("term", operator).inputs(["trip"]))
+                .node(Node::new("float", "Cast").inputs(["trip"]).attr("to", 1))
+                .node(Node::new("same", operator).inputs(["float"]))
+                .node(Node::new("term", "Cast").inputs(["same"]).attr("to", 7))
                 .node(Node::new("next", "Add").inputs(["sum", "term"]));
             let body = body.output("go", "go").output("sum", "next").output("each", "next");
             let graph = Graph::new()

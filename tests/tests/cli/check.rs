@@ -98,13 +98,3 @@ fn options_go_to_the_plugin_before_them() {
         assert!(status == expected && printed.contains(message), "{line}: {status}: {printed}");
     }
 }
-
-#[test]
-fn every_built_in_operator_passes() {
-    let (status, stdout, _) = opweave(tempdir().unwrap().path(), "check --built-in --timeout 60");
-    let findings: Vec<_> = stdout.lines().filter(|line| !line.starts_with("ok ")).collect();
-    assert!(
-        status == 0 && stdout.contains(" ok, 0 with warnings, 0 not checked, "),
-        "{findings:#?}"
-    );
-}

@@ -325,7 +325,7 @@ fn only_errors_that_depend_on_elements_wait_for_a_run() {
 
 /// What `opweave check --built-in` does, in this process.
 #[test]
-#[ignore = "the command's tests check them all"]
+#[ignore = "slow without optimisation, so CI runs the command's release build"]
 fn self_check() {
     let engine = engine(|_| ());
     for info in engine.operators().iter().filter(|it| is_chosen(&it.name)) {
