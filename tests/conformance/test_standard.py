@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from versus import agree
+from onnx import helper
+from versus import agree, model_of, ours
 
 random = np.random.default_rng(1)
 
@@ -115,7 +116,10 @@ def test_agrees(operator, inputs, attributes):
 def test_concat_ignores_the_shape_of_an_input_that_adds_nothing(empty):
     x = np.arange(6, dtype="f").reshape(2, 3)
     agree("Concat", x, np.zeros(empty, "f"), x, axis=1)
-    agree("Concat", np.zeros(empty, "f"), x, axis=1)
+    # ONNX Runtime refuses this order if the ranks differ, but PyTorch exports it.
+    inputs = {"empty": np.zeros(empty, "f"), "x": x}
+    node = helper.make_node("Concat", list(inputs), ["y"], axis=1)
+    np.testing.assert_array_equal(ours(model_of([node], inputs, ["y"]), inputs)["y"], x)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "i4"])

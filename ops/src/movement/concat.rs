@@ -38,6 +38,10 @@ fn infer(node: &Node<'_>) -> Result<()> {
             (None, _) => all_known = false,
         }
     }
+    if joined.is_none() && all_known {
+        let shapes = (0..node.num_inputs()).filter_map(|index| known_shape(node, index));
+        joined = shapes.max_by_key(|shape| shape.len()).map(Dims::from_slice);
+    }
     if let Some(joined) = &mut joined {
         let axis = shape::axis(concat.axis, joined.len())?;
         if !all_known {
@@ -57,11 +61,8 @@ struct Concat {
 impl Concat {
     fn new(node: &Node<'_>) -> Result<Self> {
         let mut concat = Self { axis: node.attr("axis")?, may_ignore: vec![] };
-        let shapes: Vec<_> = (0..node.num_inputs()).map(|index| known_shape(node, index)).collect();
-        let is_void = |shape: &Option<&[Dim]>| shape.is_some_and(|it| concat.adds_nothing(it));
-        let are_all_void = shapes.iter().all(is_void);
-        concat.may_ignore =
-            shapes.iter().map(|it| !are_all_void && (it.is_none() || is_void(it))).collect();
+        let may_ignore = |index| known_shape(node, index).is_none_or(|it| concat.adds_nothing(it));
+        concat.may_ignore = (0..node.num_inputs()).map(may_ignore).collect();
         Ok(concat)
     }
 

@@ -210,7 +210,7 @@ mod tests {
         for (shape, mut random) in shapes.into_iter().zip(Random::cases(u64::MAX)) {
             let input = &random.floats(&shape);
             check::<Sum>(shape, input, |x| x.iter().sum());
-            check::<Mean>(shape, input, |x| x.iter().sum::<f32>() / x.len() as f32);
+            check::<Mean>(shape, input, |x| x.iter().sum::<f32>() / x.len().max(1) as f32);
             check::<Max>(shape, input, |x| extreme(x, f32::NEG_INFINITY, f32::max));
             check::<Min>(shape, input, |x| extreme(x, f32::INFINITY, f32::min));
             check::<L1>(shape, input, |x| x.iter().map(|x| x.abs()).sum());
