@@ -61,8 +61,14 @@ struct Concat {
 impl Concat {
     fn new(node: &Node<'_>) -> Result<Self> {
         let mut concat = Self { axis: node.attr("axis")?, may_ignore: vec![] };
-        let may_ignore = |index| known_shape(node, index).is_none_or(|it| concat.adds_nothing(it));
-        concat.may_ignore = (0..node.num_inputs()).map(may_ignore).collect();
+        let shapes = (0..node.num_inputs()).map(|index| known_shape(node, index));
+        // Beside a higher rank, a vector can only be empty.
+        let has_matrix = shapes.clone().flatten().any(|shape| shape.len() > 1);
+        let may_ignore = |shape: &[Dim]| match shape {
+            [size] if size.size().is_none() => has_matrix,
+            _ => concat.adds_nothing(shape),
+        };
+        concat.may_ignore = shapes.map(|shape| shape.is_none_or(may_ignore)).collect();
         Ok(concat)
     }
 
