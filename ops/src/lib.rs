@@ -2,7 +2,7 @@
 //!
 //! They use the plugin SDK and nothing else of the engine, so a plugin can do whatever they do.
 //!
-//! Each folder but `support` is a family. In it an operator has a file of its own, or a row in a
+//! Each folder but `simd` and `support` is a family. In it an operator has a file of its own, or a row in a
 //! table if it differs from its siblings only by a formula. The file declares the operator, once
 //! for each range of opsets in which its ports or attributes differ, and has one shape rule that
 //! serves both inference and the kernels. Tuned loops sit apart, in files that work on slices and
@@ -30,6 +30,7 @@ mod random;
 mod recurrent;
 mod reduce;
 mod signal;
+mod simd;
 mod spatial;
 mod support;
 mod text;
@@ -37,6 +38,7 @@ mod transformer;
 mod view;
 
 use opweave_plugin::{Plugin, Result};
+pub use simd::limit_simd;
 
 /// The newest version of ONNX's own domain whose meaning the operators have been checked against.
 pub const NEWEST_OPSET: i64 = 29;

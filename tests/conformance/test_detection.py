@@ -39,6 +39,14 @@ def test_roi_align(random, mode, samples, opset, dtype):
     agree("RoiAlign", *inputs, opset=opset, mode=mode, sampling_ratio=samples, **bins)
 
 
+@pytest.mark.parametrize("channels", [8, 21, 70])
+@pytest.mark.parametrize("samples", [0, 2])
+def test_roi_align_of_many_channels(random, channels, samples):
+    rois = np.sort(random.uniform(-2, 13, (30, 4))).astype("f")
+    inputs = normal(random, 2, channels, 9, 11), rois, random.integers(0, 2, 30)
+    agree("RoiAlign", *inputs, opset=16, sampling_ratio=samples, output_height=3, output_width=5)
+
+
 def test_max_roi_pool(random):
     rois = np.hstack([random.integers(0, 2, (40, 1)), random.integers(-6, 26, (40, 4))]).astype("f")
     x = normal(random, 2, 3, 9, 11)

@@ -23,6 +23,13 @@ fn root_of_prebuilt() -> Option<&'static Path> {
     folder.ancestors().find(|root| root.join(PREBUILT) == folder)
 }
 
+/// The default settings, but for `OPWEAVE_SIMD`, by which `tests/levels` chooses the kernels.
+pub fn config() -> Config {
+    let mut config = Config::default();
+    config.simd = env::var("OPWEAVE_SIMD").unwrap_or(config.simd);
+    config
+}
+
 /// The root of the workspace.
 pub fn root() -> &'static Path {
     let when_built = Path::new(env!("CARGO_MANIFEST_DIR")).parent();

@@ -103,9 +103,10 @@ fn a_convolution_between_quantisers_is_one_integer_kernel() {
         let sums = model.node("Conv", &[&x, &w, &bias], &[("group", group)]);
         let active = model.node("Relu", &[&sums], &[]);
         let [plain, active] = [sums.clone(), active].map(|y| model.rounded(&y));
-        model.check(&sums, 2, 1e-4);
-        model.check(&plain, 3, STEP);
-        model.check(&active, 3, STEP);
+        // Two of the nodes put the channels last, and back.
+        model.check(&sums, 4, 1e-4);
+        model.check(&plain, 5, STEP);
+        model.check(&active, 5, STEP);
     }
 }
 

@@ -5,10 +5,12 @@
 //! 1. No thread of the engine ever takes the GIL. What it has for Python goes through [`queue`].
 //! 2. Whatever may wait does so without the GIL.
 //! 3. NumPy, `logging` and users' objects are called by the package's Python code, and not from
-//!    here, since an exiting interpreter ends a daemon thread by unwinding its stack.
+//!    here, since an exiting interpreter ends a daemon thread by unwinding its stack. The one
+//!    exception is [`arrays`].
 
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::exit)]
 
+mod arrays;
 mod engine;
 mod error;
 mod predictor;
@@ -18,6 +20,8 @@ mod wait;
 
 #[pyo3::pymodule]
 mod _opweave {
+    #[pymodule_export]
+    use crate::arrays::Offer;
     #[pymodule_export]
     use crate::engine::Engine;
     #[pymodule_export]

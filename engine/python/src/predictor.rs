@@ -7,6 +7,7 @@
 
 use std::mem::ManuallyDrop;
 use std::process;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -14,8 +15,9 @@ use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
+use crate::arrays::Arrays;
 use crate::error::{OrRaise, invalid};
-use crate::value;
+use crate::value::{self, Loan};
 use crate::wait;
 
 /// Too short for anyone to interrupt, and long enough to hide the cost of waking a thread.
@@ -62,30 +64,31 @@ impl Predictor {
         Self::new(opweave::Predictor::clone(&self.planned))
     }
 
+    /// Unless the values `are_prepared`, it does nothing and returns `None` if one needs to be.
     fn run<'py>(
         &self,
-        py: Python<'py>,
-        inputs: Vec<(String, Bound<'py, PyAny>)>,
+        given: &Bound<'py, PyDict>,
+        are_prepared: bool,
         timeout: Option<f64>,
         priority: &str,
         is_main_thread: bool,
-    ) -> PyResult<Bound<'py, PyDict>> {
-        let (options, mut loans) = (options(timeout, priority).or_raise(py)?, Vec::new());
-        let import = |(name, value): (String, Bound<'py, PyAny>)| {
-            let blame = |error: opweave::Error| {
-                opweave::Error::new(error.kind(), format_args!("input `{name}`: {error}"))
+    ) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let (py, mut loans, mut inputs) = (given.py(), Vec::new(), Inputs::new());
+        let (options, arrays) = (options(timeout, priority).or_raise(py)?, Arrays::get(py)?);
+        // Listed first, since a garbage collection could run code that changes the dict.
+        for (name, value) in given.iter().collect::<Vec<_>>() {
+            let name: String = name.extract()?;
+            let tensor = match are_prepared {
+                true => Some(self.import(&name, value, &mut loans)?),
+                false => self.import_plain(arrays, &name, &value, &mut loans),
             };
-            let mut import = |value| value::import(&value, &mut loans)?.map_err(blame).or_raise(py);
-            let tensor = match value.cast::<PyList>() {
-                Ok(items) => {
-                    let items = items.iter().map(import).collect::<PyResult<_>>()?;
-                    self.planned.input(&name).and_then(|it| it.convert_items(items)).or_raise(py)?
-                }
-                Err(_) => import(value)?,
+            let Some(tensor) = tensor else {
+                drop(inputs);
+                loans.into_iter().for_each(|loan| loan.end(py));
+                return Ok(None);
             };
-            Ok((name, tensor))
-        };
-        let inputs = inputs.into_iter().map(import).collect::<PyResult<_>>()?;
+            inputs.push((name, tensor));
+        }
         let outcome = match is_main_thread {
             true => self.run_interruptibly(py, inputs, &options),
             false => self.run_here(py, inputs, &options),
@@ -93,9 +96,9 @@ impl Predictor {
         loans.into_iter().for_each(|loan| loan.end(py));
         let outputs = PyDict::new(py);
         for (name, tensor) in outcome? {
-            outputs.set_item(&*name, value::export(py, tensor)?)?;
+            outputs.set_item(&*name, arrays.output(value::export(py, tensor)?)?)?;
         }
-        Ok(outputs)
+        Ok(Some(outputs))
     }
 }
 
@@ -103,6 +106,38 @@ impl Predictor {
     pub(crate) fn new(planned: opweave::Predictor) -> Self {
         let (never_waits, process) = (planned.never_waits(), process::id());
         Self { planned: ManuallyDrop::new(planned), process, never_waits, quick_below: 0.into() }
+    }
+
+    fn import(
+        &self,
+        name: &str,
+        value: Bound<'_, PyAny>,
+        loans: &mut Vec<Arc<Loan>>,
+    ) -> PyResult<Tensor> {
+        let py = value.py();
+        let blame = |error: opweave::Error| {
+            opweave::Error::new(error.kind(), format_args!("input `{name}`: {error}"))
+        };
+        let mut import = |value| value::import(&value, loans)?.map_err(blame).or_raise(py);
+        match value.cast::<PyList>() {
+            Ok(items) => {
+                let items = items.iter().map(import).collect::<PyResult<_>>()?;
+                self.planned.input(name).and_then(|it| it.convert_items(items)).or_raise(py)
+            }
+            Err(_) => import(value),
+        }
+    }
+
+    /// The tensor of a value that is an array which needs no preparation.
+    fn import_plain(
+        &self,
+        arrays: &Arrays,
+        name: &str,
+        given: &Bound<'_, PyAny>,
+        loans: &mut Vec<Arc<Loan>>,
+    ) -> Option<Tensor> {
+        let capsule = arrays.plain_capsule(given, self.planned.input(name).ok()?.dtype())?;
+        value::import(&capsule, loans).ok()?.ok()
     }
 
     fn run_here(&self, py: Python<'_>, inputs: Inputs, options: &RunOptions) -> PyResult<Tensors> {

@@ -73,6 +73,20 @@ pub(crate) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {
             (tensor.shape(), strings.collect::<Vec<_>>()).into_bound_py_any(py)
         }
         DType::Sequence => {
+            if let Some((keys, values)) = tensor.as_table() {
+                let (keys, mut values) = (scalars(py, &keys)?, scalars(py, &values)?.into_iter());
+                let mut row = || {
+                    let dict = PyDict::new(py);
+                    keys.iter()
+                        .zip(&mut values)
+                        .try_for_each(|(key, value)| dict.set_item(key, value))
+                        .map(|()| dict)
+                };
+                return (0..tensor.len())
+                    .map(|_| row())
+                    .collect::<PyResult<Vec<_>>>()?
+                    .into_bound_py_any(py);
+            }
             let items = tensor.items().or_raise(py)?;
             drop(tensor); // so that an item which nothing else holds is writable
             let mut keys = None;

@@ -6,8 +6,9 @@
 use opweave_plugin::{Array, Call, Dim, Error, Example, Operator, Port, Result, ensure};
 
 use super::points;
+use crate::simd::{Floats, Simd, dispatch, transpose};
 use crate::support::cpu::Cpu;
-use crate::support::number::{FLOATS, Number};
+use crate::support::number::{FLOATS, Number, as_type, as_type_mut};
 use crate::support::shape::{self, Dims};
 use crate::support::wide;
 
@@ -87,6 +88,25 @@ impl Regions<'_> {
             let (images, table) = (self.images(call, shape[0])?, self.table::<T>(call, shape)?);
             let (len, bands) = (rows * columns, rows + columns);
             let cost = (table.indices.len() / (shape[0] * bands) + 1).saturating_pow(2);
+            // Transposing the images pays once the regions read more than they hold.
+            if let (Some(x), Some(weights), Some(out)) =
+                (as_type(x), as_type(table.weights), as_type_mut(out))
+                && !takes_max
+                && self.empty == 0.0
+                && channels >= 8
+                && !x.is_empty()
+                && out.len().saturating_mul(cost) > 2 * x.len()
+            {
+                let table = Table { starts: table.starts, indices: table.indices, weights };
+                return table.sum_by_channels(
+                    Cpu::of(call),
+                    x,
+                    sizes,
+                    images,
+                    [rows, columns],
+                    out,
+                );
+            }
             Cpu::of(call).split(out, len, cost.saturating_mul(8), &|start, out| {
                 for (plane, out) in (start / len..).zip(out.chunks_exact_mut(len)) {
                     let (region, channel) = (plane / channels, plane % channels);
@@ -179,5 +199,52 @@ impl<T: Number> Table<'_, T> {
             terms.reduce(combine).map(|line| line.mul(weight))
         };
         self.band(row).filter_map(along).reduce(combine)
+    }
+}
+
+impl Table<'_, f32> {
+    /// Sums all bins with the channels last, so that a vector of them shares each tap.
+    fn sum_by_channels(
+        &self,
+        cpu: Cpu<'_>,
+        x: &[f32],
+        sizes: &[usize],
+        images: &[u64],
+        [rows, columns]: [usize; 2],
+        out: &mut [f32],
+    ) -> Result<()> {
+        const VECTORS: usize = 4;
+        let (level, channels, width, pixels) = (cpu.level, sizes[1], sizes[3], sizes[2] * sizes[3]);
+        let (last, len) = (cpu.scratch(x.len())?, rows * columns * channels);
+        for (from, to) in
+            x.chunks_exact(channels * pixels).zip(last.chunks_exact_mut(channels * pixels))
+        {
+            transpose(level, from, to, [channels, pixels], [pixels, channels]);
+        }
+        cpu.split_with(out, len, 16, len, &|start, out, bins: &mut [f32]| {
+            for (region, out) in (start / len..).zip(out.chunks_exact_mut(len)) {
+                let (image, first) = (&last[images[region] as usize * channels * pixels..], region * (rows + columns));
+                dispatch!(level, simd => for (bin, to) in bins.chunks_exact_mut(channels).enumerate() {
+                    let (down, across) = (self.band(first + bin / columns), self.band(first + rows + bin % columns));
+                    for (group, to) in to.chunks_mut(VECTORS * simd.lanes()).enumerate() {
+                        let mut sums = [Floats::splat(simd, 0.0); VECTORS];
+                        for (y, row_weight) in down.clone() {
+                            for (x, weight) in across.clone() {
+                                let from = &image[(y * width + x) * channels + group * VECTORS * simd.lanes()..];
+                                for (vector, sum) in sums.iter_mut().enumerate() {
+                                    let from = from.get(vector * simd.lanes()..).unwrap_or_default();
+                                    *sum = Floats::load(simd, from).mul_add(row_weight * weight, *sum);
+                                }
+                            }
+                        }
+                        for (sum, to) in sums.into_iter().zip(to.chunks_mut(simd.lanes())) {
+                            sum.store(to);
+                        }
+                    }
+                });
+                transpose(level, bins, out, [rows * columns, channels], [channels, rows * columns]);
+            }
+            Ok(())
+        })
     }
 }

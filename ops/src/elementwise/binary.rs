@@ -24,6 +24,16 @@ macro_rules! table {
             }
         })*
 
+        /// The loop for `f32` of the row with this name.
+        pub(crate) fn named(name: &str) -> Option<Loop<f32>> {
+            match name {
+                $(stringify!($name) => Some(zip::vectorised::<$name>),)*
+                "Pow" => Some(super::pow::floats),
+                "PRelu" => Some(zip::vectorised::<super::prelu::PRelu>),
+                _ => None,
+            }
+        }
+
         pub(super) fn operators() -> Vec<Operator> {
             vec![$(kernels::<$name>($ports(stringify!($name), $doc.trim()), stringify!($name))),*]
         }
@@ -47,6 +57,7 @@ table! {
 
 pub(super) fn pair(name: &str, doc: &str) -> Operator {
     onnx(name, doc)
+        .elementwise()
         .opsets(7..)
         .input(Port::new("A").doc("The first operand.").types(NUMBERS))
         .input(Port::new("B").doc("The second operand, of the same type.").types(NUMBERS))
@@ -60,6 +71,7 @@ fn many(name: &str, doc: &str) -> Operator {
 
 pub(super) fn many_of(name: &str, doc: &str, types: &[DType]) -> Operator {
     onnx(name, doc)
+        .elementwise()
         .opsets(6..)
         .input(Port::new("data_0").doc("Tensors of one type.").types(types).variadic())
         .output(result_port(&name.to_lowercase()).types(types))

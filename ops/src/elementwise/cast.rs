@@ -38,6 +38,7 @@ fn operator() -> Operator {
                rounds to the nearest and wraps.";
     let to = "The type, as ONNX numbers it: 1 is f32, 6 is i32, 7 is i64, 9 is bool.";
     onnx("Cast", doc)
+        .elementwise()
         .input(port("input", "A tensor of any type.").copied())
         .output(port("output", "The converted tensor, in the same shape.").view())
         .attr(Attr::new::<i64>("to").doc(to))

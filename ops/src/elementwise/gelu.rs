@@ -2,14 +2,13 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
-use fearless_simd::prelude::*;
 use opweave_plugin::{Attr, Node, Operator, Result};
 
 use super::map::Unary;
 use super::unary::{self, in_f64};
+use crate::simd::{Floats, Simd, math};
 use crate::support::choice;
 use crate::support::number::{FLOATS, Number};
-use crate::support::simd::{self, Floats};
 
 pub(super) fn operator() -> Operator {
     let doc = "Multiplies each element by the normal distribution's probability of a lesser one.";
@@ -37,7 +36,7 @@ impl Unary for Gelu {
 
     #[inline(always)]
     fn vector<S: Simd>(self, x: Floats<S>) -> Floats<S> {
-        x * simd::erf::<S>(x * FRAC_1_SQRT_2 as f32).mul_add(0.5, 0.5)
+        x * math::erf(x * FRAC_1_SQRT_2 as f32).mul_add(0.5, 0.5)
     }
 }
 
@@ -57,6 +56,6 @@ impl Unary for TanhGelu {
 
     #[inline(always)]
     fn vector<S: Simd>(self, x: Floats<S>) -> Floats<S> {
-        x * simd::sigmoid::<S>(x * (x * x).mul_add(Self::CUBIC as f32, Self::LINEAR as f32))
+        x * math::sigmoid(x * (x * x).mul_add(Self::CUBIC as f32, Self::LINEAR as f32))
     }
 }

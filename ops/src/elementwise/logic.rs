@@ -1,10 +1,10 @@
 //! Operators whose results are booleans.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Attr, Call, DType, Node, Operator, Port, Result};
 
 use super::binary::{infer_shape, output_shape};
 use super::narrow;
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::{Convert, FLOATS, NUMBERS, Number};
 use crate::support::walk::Walk;
@@ -52,6 +52,7 @@ pub(super) fn operators() -> [Operator; 11] {
 
 fn pair(name: &str, doc: &str, types: &[DType]) -> Operator {
     onnx(name, doc)
+        .elementwise()
         .opsets(7..)
         .input(Port::new("A").doc("The first operand.").types(types))
         .input(Port::new("B").doc("The second operand, of the same type.").types(types))

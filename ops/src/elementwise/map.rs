@@ -1,12 +1,10 @@
 //! The loops that apply a function to each element, perhaps in place.
 
-use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::Result;
 
+use crate::simd::{Floats, Level, Simd, dispatch};
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
-use crate::support::simd::{Floats, load, store};
 
 /// A function of one number, in two forms.
 pub(crate) trait Unary: Copy + Send + Sync + 'static {
@@ -60,16 +58,16 @@ pub(crate) fn vectorised(function: impl Unary) -> impl Fn(Level, Option<&[f32]>,
 
 #[inline(always)]
 fn each_vector<S: Simd>(simd: S, function: impl Unary, input: Option<&[f32]>, out: &mut [f32]) {
-    let lanes = Floats::<S>::LEN;
+    let lanes = S::LANES;
     let (out, rest) = out.split_at_mut(out.len() - out.len() % lanes);
     for (i, out) in out.chunks_exact_mut(lanes).enumerate() {
         let from = input.map_or(&*out, |input| &input[i * lanes..][..lanes]);
-        store::<S>(function.vector::<S>(load(simd, from, 0.0)), out);
+        function.vector(Floats::load(simd, from)).store(out);
     }
     // The rest goes through the same formula, so that a result does not depend on its position.
     if !rest.is_empty() {
         let from = input.map_or(&*rest, |input| &input[out.len()..]);
-        store::<S>(function.vector::<S>(load(simd, from, 0.0)), rest);
+        function.vector(Floats::load(simd, from)).store(rest);
     }
 }
 

@@ -18,7 +18,7 @@ mod prelu;
 mod sum;
 mod swiglu;
 pub(crate) mod unary;
-mod zip;
+pub(crate) mod zip;
 
 use opweave_plugin::Operator;
 

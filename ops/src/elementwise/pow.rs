@@ -1,10 +1,10 @@
 //! `Pow`, whose exponent may have another type than its base.
 
-use fearless_simd::Level;
 use opweave_plugin::{Call, DType, Operator, Port, Result};
 
 use super::binary::{self, Mul, OnCuda};
 use super::zip::{self, Binary, Run};
+use crate::simd::Level;
 use crate::support::cpu::Cpu;
 use crate::support::number::{Convert, Exact, FLOATS, NUMBERS, Number, with_type};
 use crate::support::walk::Walk;
@@ -12,6 +12,7 @@ use crate::support::{onnx, wide};
 
 pub(super) fn operator() -> Operator {
     onnx("Pow", "Raises `X` to the power `Y`, with broadcasting. Integers wrap.")
+        .elementwise()
         .opsets(7..)
         .input(Port::new("X").doc("The base, whose type the result has.").types(NUMBERS))
         .input(Port::new("Y").doc("The exponent.").types(NUMBERS))
@@ -61,7 +62,12 @@ fn run(call: &Call<'_>) -> Result<()> {
 }
 
 /// Squares, which are most of the powers in real models, are products.
-fn floats(level: Level, out: &mut [f32], x: Run<'_, f32>, y: Run<'_, f32>) -> Result<()> {
+pub(super) fn floats(
+    level: Level,
+    out: &mut [f32],
+    x: Run<'_, f32>,
+    y: Run<'_, f32>,
+) -> Result<()> {
     match y {
         Run::Repeat(2.0) => zip::vectorised::<Mul>(level, out, x, x),
         _ => zip::plain::<Pow, f32>(level, out, x, y),

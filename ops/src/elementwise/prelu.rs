@@ -9,6 +9,7 @@ use crate::support::{infer_like_input, infer_shared_type, known_shape, onnx, sha
 
 pub(super) fn operator() -> Operator {
     onnx("PRelu", "Multiplies each negative element by its slope.")
+        .elementwise()
         .opsets(7..)
         .input(Port::new("X").doc("A tensor of any shape.").types(NUMBERS))
         .input(Port::new("slope").doc("A tensor that broadcasts to `X`.").types(NUMBERS))
@@ -35,7 +36,7 @@ fn run(call: &Call<'_>) -> Result<()> {
     binary::run::<PRelu>(call)
 }
 
-struct PRelu;
+pub(super) struct PRelu;
 
 impl Binary for PRelu {
     #[inline(always)]

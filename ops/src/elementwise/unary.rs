@@ -1,12 +1,11 @@
 //! The table of operators that apply a mathematical function to each element.
 
-use fearless_simd::prelude::*;
 use opweave_plugin::{Call, DType, Kernel, Node, Operator, Port, Result};
 
 use super::map::{self, Loop, Unary};
+use crate::simd::{Floats, Simd, math};
 use crate::support::cpu::Cpu;
 use crate::support::number::{Convert, FLOATS, NUMBERS, Number, SIGNED};
-use crate::support::simd::{self, Floats};
 use crate::support::wide::{self, with_wide};
 use crate::support::{gpu, infer_like_input, onnx};
 
@@ -42,6 +41,16 @@ macro_rules! table {
             }
         })*
 
+        /// The loop of the row with this name, given its attributes in their order.
+        pub(crate) fn named(name: &str, attrs: &[f32]) -> Option<$crate::fused::epilogue::Activation> {
+            match (name, attrs) {
+                $((stringify!($name), &[$($attr),*]) => {
+                    Some(Box::new($crate::elementwise::map::vectorised($name { $($attr),* })))
+                })*
+                _ => None,
+            }
+        }
+
         pub(super) fn operators() -> Vec<opweave_plugin::Operator> {
             vec![$({
                 let ports = [stringify!($input), stringify!($output)];
@@ -67,30 +76,30 @@ table! {
     /// Rounds each element up.
     Ceil(X) -> Y, 6.., FLOATS, |x| in_f64(x, f64::ceil), x.ceil();
     /// Takes the cosine of each element.
-    Cos(input) -> output, 7.., FLOATS, |x| in_f64(x, f64::cos), simd::each_lane::<S>(x, f32::cos);
+    Cos(input) -> output, 7.., FLOATS, |x| in_f64(x, f64::cos), math::cos(x);
     /// Applies the error function to each element.
-    Erf(input) -> output, 9.., FLOATS, |x| in_f64(x, libm::erf), simd::erf::<S>(x);
+    Erf(input) -> output, 9.., FLOATS, |x| in_f64(x, libm::erf), math::erf(x);
     /// Raises e to the power of each element.
-    Exp(input) -> output, 6.., FLOATS, |x| in_f64(x, f64::exp), simd::exp::<S>(x);
+    Exp(input) -> output, 6.., FLOATS, |x| in_f64(x, f64::exp), math::exp(x);
     /// Rounds each element down.
     Floor(X) -> Y, 6.., FLOATS, |x| in_f64(x, f64::floor), x.floor();
     /// Takes the natural logarithm of each element, which is NaN for a negative one.
-    Log(input) -> output, 6.., FLOATS, |x| in_f64(x, f64::ln), simd::ln::<S>(x);
+    Log(input) -> output, 6.., FLOATS, |x| in_f64(x, f64::ln), math::ln(x);
     /// Negates each element. The lowest integer wraps to itself.
     Neg(X) -> Y, 6.., SIGNED, |x| x.neg(), -x;
     /// Divides 1 by each element.
-    Reciprocal(X) -> Y, 6.., FLOATS, |x| in_f64(x, f64::recip), simd::like::<S>(x, 1.0) / x;
+    Reciprocal(X) -> Y, 6.., FLOATS, |x| in_f64(x, f64::recip), x.like(1.0) / x;
     /// Rounds each element to the nearest integer, and a half to the even one.
     Round(X) -> Y, 11.., FLOATS, |x| in_f64(x, f64::round_ties_even), x.round_ties_even();
     /// Replaces each element but zero and NaN by 1 or -1.
     Sign(input) -> output, 9.., NUMBERS, |x| in_f64(x, |x| if x == 0.0 { x } else { x.signum() }),
-        x.abs().simd_gt(0.0).select(simd::like::<S>(x, 1.0).copysign(x), x);
+        x.abs().gt(0.0).select(x.like(1.0).copysign(x), x);
     /// Takes the sine of each element.
-    Sin(input) -> output, 7.., FLOATS, |x| in_f64(x, f64::sin), simd::each_lane::<S>(x, f32::sin);
+    Sin(input) -> output, 7.., FLOATS, |x| in_f64(x, f64::sin), math::sin(x);
     /// Takes the square root of each element, which is NaN for a negative one.
     Sqrt(X) -> Y, 6.., FLOATS, |x| in_f64(x, f64::sqrt), x.sqrt();
     /// Takes the hyperbolic tangent of each element.
-    Tanh(input) -> output, 6.., FLOATS, |x| in_f64(x, f64::tanh), simd::tanh::<S>(x);
+    Tanh(input) -> output, 6.., FLOATS, |x| in_f64(x, f64::tanh), math::tanh(x);
 }
 
 pub(crate) fn in_f64<T: Number>(x: T, function: impl Fn(f64) -> f64) -> T {
@@ -101,6 +110,7 @@ pub(crate) fn in_f64<T: Number>(x: T, function: impl Fn(f64) -> f64) -> T {
 pub(super) fn declare(name: &str, doc: &str, ports: [&str; 2], types: &[DType]) -> Operator {
     let result = Port::new(ports[1]).doc("The result, in the same type and shape.");
     onnx(name, doc)
+        .elementwise()
         .input(Port::new(ports[0]).doc("A tensor of any shape.").types(types))
         .output(result.types(types).reuses_input())
         .infer(infer_like_input)

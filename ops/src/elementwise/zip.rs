@@ -1,8 +1,8 @@
 //! The loops that combine two broadcast operands, one of which may be the output itself.
 
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::{Error, Result};
 
+use crate::simd::{Level, dispatch};
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 use crate::support::walk::Walk;
@@ -15,7 +15,7 @@ pub(super) trait Binary: 'static {
 
 /// An operand, for one run of the output.
 #[derive(Clone, Copy)]
-pub(super) enum Run<'a, T> {
+pub(crate) enum Run<'a, T> {
     Each(&'a [T]),
     Repeat(T),
     /// What the output holds before it is written.
@@ -23,7 +23,7 @@ pub(super) enum Run<'a, T> {
 }
 
 /// Computes one run of the output.
-pub(super) type Loop<T> = fn(Level, &mut [T], Run<'_, T>, Run<'_, T>) -> Result<()>;
+pub(crate) type Loop<T> = fn(Level, &mut [T], Run<'_, T>, Run<'_, T>) -> Result<()>;
 
 /// Fills `out`, which `walk` describes. An operand that is `None` is the output itself.
 pub(super) fn zip<T: Number>(

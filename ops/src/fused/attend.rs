@@ -1,29 +1,30 @@
 //! The loops of attention.
 //!
-//! A task takes one head, or a part of its queries. It packs that head's keys and values from where
-//! they lie, and then goes through the queries in blocks whose scores never leave the cache.
+//! A task takes one head of keys and values, with all or some of the queries of every head that
+//! shares it. It goes through those queries in blocks whose scores never leave the cache. For more
+//! than a few queries, it first packs the keys and values.
 
 use std::ops::Range;
 
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::Result;
 
-use crate::linalg::gemm::{self, Output};
-use crate::linalg::interleave::to_panel;
-use crate::linalg::operand::{Right, pack_panel, panel_width};
+use crate::linalg::gemm::{self, FEW_ROWS};
+use crate::linalg::operand::{Panels, Right, pack, pack_columns};
 use crate::linalg::product::Product;
-use crate::linalg::tile::{Rows, columns};
+use crate::linalg::tile::Rows;
 use crate::reduce::normalise;
+use crate::simd::{Level, dispatch};
 use crate::support::cpu::{Core, Cpu, share};
+use crate::support::parts::Parts;
 use crate::support::shape;
 
 /// The most queries of a block.
-const BLOCK: usize = 36;
+const BLOCK: usize = 72;
 
 /// A tensor with its four axes in another order. It steps by 0 along an axis of size 1.
 #[derive(Clone, Copy)]
-pub(super) struct Strided<'a> {
-    pub(super) data: &'a [f32],
+pub(super) struct Strided<'a, T = f32> {
+    pub(super) data: &'a [T],
     pub(super) steps: [usize; 4],
 }
 
@@ -33,57 +34,71 @@ pub(super) fn steps(shape: &[usize], axes: [usize; 4]) -> [usize; 4] {
     axes.map(|axis| steps[axis])
 }
 
-impl<'a> Strided<'a> {
+impl<'a, T: Copy> Strided<'a, T> {
     /// From the start of a row on.
     #[inline(always)]
-    fn row(&self, [batch, head]: [usize; 2], row: usize) -> &'a [f32] {
+    fn row(&self, [batch, head, row]: [usize; 3]) -> &'a [T] {
         let start = batch * self.steps[0] + head * self.steps[1] + row * self.steps[2];
         &self.data[start.min(self.data.len())..]
     }
 
     /// Calls `merge` with each element of `to` and the one of a row that belongs to it.
     #[inline(always)]
-    fn merge_row(
-        &self,
-        head: [usize; 2],
-        row: usize,
-        to: &mut [f32],
-        merge: impl Fn(&mut f32, f32),
-    ) {
-        match (self.row(head, row), self.steps[3]) {
+    fn merge_row(&self, row: [usize; 3], to: &mut [f32], merge: impl Fn(&mut f32, T)) {
+        match (self.row(row), self.steps[3]) {
             (from, 1) => to.iter_mut().zip(from).for_each(|(to, &from)| merge(to, from)),
             (from, step) => {
                 to.iter_mut().enumerate().for_each(|(at, to)| merge(to, from[at * step]))
             }
         }
     }
+}
 
-    /// Packs one head's `k` by `n` matrix as a right operand.
-    fn pack(&self, level: Level, head: [usize; 2], [k, n]: [usize; 2], packed: &mut [f32]) {
-        let (matrix, [_, _, down, across]) = (self.row(head, 0), self.steps);
-        dispatch!(level, simd => {
-            let width = columns(simd);
-            for (first, panel) in (0..n).step_by(width).zip(packed.chunks_exact_mut((k * width).max(1))) {
-                let (from, count) = (&matrix[first * across..], width.min(n - first));
-                match (down, across) {
-                    (_, 1) => pack_panel(simd, Rows { first: from, step: down }, count, panel),
-                    (1, _) => to_panel(simd, from, across, count, panel),
-                    _ => panel.iter_mut().enumerate().for_each(|(at, to)| {
-                        let (row, column) = (at / width, at % width);
-                        *to = if column < count { from[row * down + column * across] } else { 0.0 };
-                    }),
-                }
-            }
-        });
+impl<'a> Strided<'a> {
+    /// One head's `k` by `n` matrix as a right operand for this many rows, packed if that pays.
+    fn right<'r>(
+        &self,
+        level: Level,
+        [batch, head]: [usize; 2],
+        [rows, k, n]: [usize; 3],
+        room: &'r mut [f32],
+    ) -> Right<'r>
+    where
+        'a: 'r,
+    {
+        let (first, [_, _, down, across]) = (self.row([batch, head, 0]), self.steps);
+        match (down, across) {
+            (step, 1) if rows <= FEW_ROWS => return Right::Rows(Rows { first, step }),
+            (1, step) if rows <= FEW_ROWS => return Right::Columns(Rows { first, step }),
+            (step, 1) => pack(level, Rows { first, step }, [k, n], room),
+            (1, step) => pack_columns(level, Rows { first, step }, [k, n], room),
+            _ => Panels::new(level, n)
+                .fill(k, room, |row, column| first[row * down + column * across]),
+        }
+        Right::Packed(room)
     }
+}
+
+/// Replaces the scores at which a condition has one of its values.
+#[derive(Clone, Copy)]
+pub(super) struct Replacement<'a> {
+    pub(super) condition: Strided<'a, bool>,
+    pub(super) when: bool,
+    pub(super) score: f32,
 }
 
 pub(super) struct Job<'a> {
     pub(super) q: Strided<'a>,
     pub(super) k: Strided<'a>,
     pub(super) v: Strided<'a>,
-    pub(super) mask: Option<Strided<'a>>,
+    /// How many consecutive heads share one head of keys and values.
+    pub(super) members: usize,
     pub(super) scale: f32,
+    /// What happens to the scaled scores, in this order.
+    pub(super) replacement: Option<Replacement<'a>>,
+    pub(super) mask: Option<Strided<'a>>,
+    /// Whether weights that are NaN become 0.
+    pub(super) clears_nan: bool,
     /// The batch, the heads, the queries and the width of a value.
     pub(super) result: [usize; 4],
     pub(super) depth: usize,
@@ -94,81 +109,94 @@ pub(super) struct Job<'a> {
 
 impl Job<'_> {
     pub(super) fn attend(&self, cpu: Cpu<'_>, out: &mut [f32]) -> Result<()> {
-        let &Self { result: [batch, heads, queries, width], depth, keys, .. } = self;
+        let &Self { result: [batch, heads, queries, width], depth, keys, members, .. } = self;
         assert_eq!(out.len(), batch * heads * queries * width);
         if out.is_empty() || keys == 0 {
             out.fill(0.0);
             return Ok(());
         }
-        let work =
-            (batch * heads * queries).saturating_mul(keys).saturating_mul(4 + (depth + width) / 4);
-        let (level, threads, out) = (cpu.level, cpu.threads_for(work), &Output::new(out));
-        let parts = threads.div_ceil(batch * heads).min(queries);
-        let padded = |len: usize| len.next_multiple_of(panel_width(level));
+        let (groups, rows) = (heads / members, members * queries);
+        let work = (batch * groups * rows.max(FEW_ROWS))
+            .saturating_mul(keys)
+            .saturating_mul(4 + (depth + width) / 4);
+        let (level, threads, out) = (cpu.level, cpu.threads_for(work), &Parts::new(out));
+        // Few groups are divided so that each thread gets as many parts.
+        let divides = batch * groups < 4 * threads && !(batch * groups).is_multiple_of(threads);
+        let parts = if divides { threads.min(rows) } else { 1 };
+        let (block, packed) = (BLOCK.min(rows), |k, n| Panels::new(level, n).len(k));
         // Whole cache lines, so that each buffer is aligned.
         let rooms = [
-            (depth, padded(keys)),
-            (keys, padded(width)),
-            (BLOCK, keys),
-            (BLOCK, depth),
-            (BLOCK, width),
+            packed(depth, keys),
+            packed(keys, width),
+            block.saturating_mul(keys),
+            block * depth,
+            block * width,
         ]
-        .map(|(rows, columns)| rows.saturating_mul(columns).saturating_add(15) / 16 * 16);
-        let room = rooms.into_iter().fold(0, usize::saturating_add);
-        let core = cpu.core();
-        cpu.for_each_with(batch * heads * parts, threads, room, &|task, mut room| {
+        .map(|len| len.saturating_add(15) / 16 * 16);
+        let (room, core) = (rooms.into_iter().fold(0, usize::saturating_add), cpu.core());
+        cpu.for_each_with(batch * groups * parts, threads, room, &|task, mut room| {
             let rooms = rooms.map(|len| room.split_off_mut(..len).expect("`room` has counted it"));
-            let (head, rows) = (task / parts, share(queries, parts, task % parts));
-            // SAFETY: the output has the result's size, and no other task has these rows of this head.
-            unsafe { self.attend_head(core, [head / heads, head % heads], rows, rooms, out) }
+            let (group, rows) = (task / parts, share(rows, parts, task % parts));
+            // SAFETY: no other task has these rows of this group.
+            unsafe { self.attend_group(core, [group / groups, group % groups], rows, rooms, out) }
         })
     }
 
+    /// The rows of a group count its queries fastest.
+    ///
     /// # Safety
-    /// `out` is the whole output, and nothing else uses this part of it meanwhile.
-    unsafe fn attend_head(
+    /// Nothing else uses these rows of `out` meanwhile.
+    unsafe fn attend_group(
         &self,
         core: Core<'_>,
-        head: [usize; 2],
+        head @ [sample, group]: [usize; 2],
         rows: Range<usize>,
         [k, v, scores, q, sums]: [&mut [f32]; 5],
-        out: &Output,
+        out: &Parts<'_, f32>,
     ) -> Result<()> {
-        let (cpu, &Self { result: [.., width], depth, keys, scale, .. }) = (core.alone(), self);
-        let level = cpu.level;
-        self.k.pack(level, head, [depth, keys], k);
-        self.v.pack(level, head, [keys, width], v);
+        let (cpu, &Self { result: [.., queries, width], depth, keys, scale, .. }) =
+            (core.alone(), self);
+        let position = |row: usize| [sample, group * self.members + row / queries, row % queries];
+        let k = self.k.right(cpu.level, head, [self.members * queries, depth, keys], k);
+        let v = self.v.right(cpu.level, head, [self.members * queries, keys, width], v);
         for first in rows.clone().step_by(BLOCK) {
             core.check()?;
             let count = BLOCK.min(rows.end - first);
             let (q, scores) = (&mut q[..count * depth], &mut scores[..count * keys]);
-            dispatch!(level, _ => for (row, q) in (first..).zip(q.chunks_exact_mut(depth.max(1))) {
-                self.q.merge_row(head, row, q, |to, from| *to = from * scale);
+            dispatch!(cpu.level, _ => for (row, q) in (first..).zip(q.chunks_exact_mut(depth.max(1))) {
+                self.q.merge_row(position(row), q, |to, from| *to = from * scale);
             });
-            gemm::multiply(cpu, &Product::single(count, depth, keys), q, Right::Packed(k), scores)?;
-            if let Some(mask) = &self.mask {
-                dispatch!(level, _ => for (row, scores) in (first..).zip(scores.chunks_exact_mut(keys)) {
-                    mask.merge_row(head, row, scores, |to, from| *to += from);
-                });
+            gemm::multiply(cpu, &Product::single(count, depth, keys), q, k, scores)?;
+            for (row, scores) in (first..).zip(scores.chunks_exact_mut(keys)) {
+                self.weigh(cpu.level, position(row), scores);
             }
-            normalise::vectorised::<false>(level, scores, keys, 1);
             let sums = &mut sums[..count * width];
-            gemm::multiply(
-                cpu,
-                &Product::single(count, keys, width),
-                scores,
-                Right::Packed(v),
-                sums,
-            )?;
+            gemm::multiply(cpu, &Product::single(count, keys, width), scores, v, sums)?;
             for (row, sums) in (first..).zip(sums.chunks_exact(width)) {
-                let start = head[0] * self.out_steps[0]
-                    + head[1] * self.out_steps[1]
-                    + row * self.out_steps[2];
+                let start =
+                    position(row).iter().zip(self.out_steps).map(|(at, step)| at * step).sum();
                 // SAFETY: the caller's promise.
                 unsafe { out.slice(start, width) }.copy_from_slice(sums);
             }
         }
         Ok(())
+    }
+
+    /// Turns the scores of a query into weights.
+    fn weigh(&self, level: Level, row: [usize; 3], scores: &mut [f32]) {
+        dispatch!(level, _ => {
+            if let Some(Replacement { condition, when, score }) = self.replacement {
+                condition.merge_row(row, scores, |to, holds| *to = if holds == when { score } else { *to });
+            }
+            if let Some(mask) = self.mask {
+                mask.merge_row(row, scores, |to, from| *to += from);
+            }
+        });
+        normalise::vectorised::<false>(level, scores, scores.len(), 1);
+        // If one is NaN, all are.
+        if self.clears_nan && scores[0].is_nan() {
+            scores.fill(0.0);
+        }
     }
 }
 
@@ -213,31 +241,57 @@ mod tests {
     #[test]
     fn every_layout_and_broadcast_matches_the_definition() {
         for mut random in Random::cases(60) {
-            let [batch, heads] = [random.size(2), random.size(3)];
+            let [batch, groups, members] =
+                [random.size(2), random.size(3), random.pick(&[1, 1, 3])];
+            let (heads, clears_nan) = (groups * members, random.pick(&[false, true]));
             let [queries, keys] = [(); 2].map(|()| random.pick(&[1, 5, 16, 37, 75]));
             let [depth, width] = [(); 2].map(|()| random.pick(&[1, 3, 16, 35]));
             let q = Operand::new(&mut random, [batch, heads, queries, depth], 3);
-            let k = Operand::new(&mut random, [batch, heads, depth, keys], 2);
-            let v = Operand::new(&mut random, [batch, heads, keys, width], 2);
+            let k = Operand::new(&mut random, [batch, groups, depth, keys], 2);
+            let v = Operand::new(&mut random, [batch, groups, keys, width], 2);
             let mask = Operand::new(&mut random, [batch, heads, queries, keys], 4);
+            let (hidden, when): (Vec<_>, _) =
+                ((0..keys).map(|_| random.below(4) == 0).collect(), random.pick(&[false, true]));
             let attend = |index: Vec<usize>| {
                 let [b, h, i] = index[..] else { unreachable!() };
-                let dot =
-                    |j| (0..depth).map(|d| q.at([b, h, i, d]) * k.at([b, h, d, j])).sum::<f64>();
+                let dot = |j| {
+                    (0..depth)
+                        .map(|d| q.at([b, h, i, d]) * k.at([b, h / members, d, j]))
+                        .sum::<f64>()
+                };
                 let scores: Vec<_> =
-                    (0..keys).map(|j| dot(j) / 32.0 + mask.at([b, h, i, j])).collect();
+                    (0..keys).map(|j| if hidden[j] == when { -2.0 } else { dot(j) / 32.0 } + mask.at([b, h, i, j])).collect();
                 let most = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
                 let powers: Vec<_> = scores.iter().map(|score| (score - most).exp()).collect();
                 let (total, v) = (powers.iter().sum::<f64>(), &v);
                 (0..width).map(move |x| {
-                    (0..keys).map(|j| powers[j] / total * v.at([b, h, j, x])).sum::<f64>() as f32
+                    let weight = |j: usize| {
+                        if clears_nan && total.is_nan() { 0.0 } else { powers[j] / total }
+                    };
+                    (0..keys).map(|j| weight(j) * v.at([b, h / members, j, x])).sum::<f64>() as f32
                 })
             };
             let expected: Vec<_> = indices(&[batch, heads, queries]).flat_map(attend).collect();
             let result = [batch, heads, queries, width];
             let out_steps = steps(&result, [0, 1, 2, 3]);
             let ([q, k, v], mask) = ([&q, &k, &v].map(Operand::strided), Some(mask.strided()));
-            let job = Job { q, k, v, mask, scale: 1.0 / 32.0, result, depth, keys, out_steps };
+            let condition = Strided { data: &hidden, steps: [0, 0, 0, 1] };
+            let (scale, replacement) =
+                (1.0 / 32.0, Some(Replacement { condition, when, score: -2.0 }));
+            let job = Job {
+                q,
+                k,
+                v,
+                members,
+                scale,
+                replacement,
+                mask,
+                clears_nan,
+                result,
+                depth,
+                keys,
+                out_steps,
+            };
             for cpu in cpus() {
                 let mut out = vec![7.0; expected.len()];
                 job.attend(cpu, &mut out).unwrap();

@@ -4,7 +4,7 @@ use opweave_plugin::{
     Array, Attr, Call, DType, Dim, Example, Kernel, Node, Operator, Result, ensure,
 };
 
-use super::attend::{Job, Strided, steps};
+use super::attend::{Job, Replacement, Strided, steps};
 use super::{attention_cuda, port, private};
 use crate::linalg::product::product_shape;
 use crate::support::cpu::Cpu;
@@ -13,6 +13,7 @@ use crate::support::{gpu, known_shape, run_dims};
 
 const AXES: [&str; 3] = ["q_axes", "k_axes", "v_axes"];
 pub(super) const MASK: usize = 3;
+const CONDITION: usize = 4;
 
 pub(super) fn operator() -> Operator {
     let rows = |rows, elements: &[f32]| Array::new([1, 1, rows, elements.len() / rows], elements);
@@ -23,6 +24,27 @@ pub(super) fn operator() -> Operator {
             .input(port("K", "Batch, heads, depth and keys, in the order of `k_axes`.").rank(4))
             .input(port("V", "Batch, heads, keys and width, in the order of `v_axes`.").rank(4))
             .input(port("mask", "What to add to the scores, with which it broadcasts.").optional())
+            .input(
+                port("condition", "Where to replace scores before that. It broadcasts too.")
+                    .types(&[DType::Bool])
+                    .optional(),
+            )
+            .attr(
+                Attr::new::<bool>("when")
+                    .doc("The value of `condition` that replaces.")
+                    .default(true),
+            )
+            .attr(Attr::new::<f32>("replacement").doc("The new score.").default(0.0))
+            .attr(
+                Attr::new::<usize>("members")
+                    .doc("How many heads of `Q` share one of `K` and `V`.")
+                    .default(1),
+            )
+            .attr(
+                Attr::new::<bool>("clears_nan")
+                    .doc("Whether weights that are NaN become 0.")
+                    .default(false),
+            )
             .output(port("Y", "Batch, heads, queries and width.").rank(4))
             .attr(Attr::new::<f32>("scale").doc("The factor of the scores.").default(1.0))
             .attr(
@@ -44,13 +66,17 @@ pub(super) fn operator() -> Operator {
 fn infer(node: &Node<'_>) -> Result<()> {
     let attention = Attention::new(node)?;
     let operands = [0, 1, 2].map(|index| known_shape(node, index).unwrap_or(&[Dim::UNKNOWN; 4]));
-    let mask = node.has_input(MASK).then(|| known_shape(node, MASK).unwrap_or(&[Dim::UNKNOWN; 4]));
-    let (_, shape) = attention.shapes(operands, mask)?;
+    let mask = |at| node.has_input(at).then(|| known_shape(node, at).unwrap_or(&[Dim::UNKNOWN; 4]));
+    let (_, shape) = attention.shapes(operands, [MASK, CONDITION].map(mask))?;
     node.infer_output(0, Some(DType::F32), Some(&attention.output_axes.map(|axis| shape[axis])))
 }
 
 struct Attention {
     scale: f32,
+    members: usize,
+    /// The value of the condition that replaces a score, and the new score.
+    replacement: (bool, f32),
+    clears_nan: bool,
     axes: [[usize; 4]; 3],
     /// This order is its own inverse.
     output_axes: [usize; 4],
@@ -66,13 +92,29 @@ impl Attention {
             );
         }
         let output_axes = if node.attr("heads_inside")? { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
-        Ok(Self { scale: node.attr("scale")?, axes, output_axes })
+        let (members, replacement) =
+            (node.attr("members")?, (node.attr("when")?, node.attr("replacement")?));
+        ensure!(members > 0, "`members` must be positive");
+        Ok(Self {
+            scale: node.attr("scale")?,
+            members,
+            replacement,
+            clears_nan: node.attr("clears_nan")?,
+            axes,
+            output_axes,
+        })
     }
 
     /// Those of the scores and of the result, both with the heads outside.
-    fn shapes(&self, operands: [&[Dim]; 3], mask: Option<&[Dim]>) -> Result<(Dims, Dims)> {
-        let [q, k, v] = [0, 1, 2].map(|index| self.axes[index].map(|axis| operands[index][axis]));
-        let scores = shape::broadcast(&product_shape(&q, &k)?, mask.unwrap_or(&[]))?;
+    fn shapes(&self, operands: [&[Dim]; 3], masks: [Option<&[Dim]>; 2]) -> Result<(Dims, Dims)> {
+        let [q, mut k, mut v] =
+            [0, 1, 2].map(|index| self.axes[index].map(|axis| operands[index][axis]));
+        for heads in [&mut k[1], &mut v[1]].into_iter().filter(|_| self.members > 1) {
+            *heads = shape::product(&[*heads, shape::dim(self.members)?])?;
+        }
+        let mut masks = masks.into_iter().flatten();
+        let scores =
+            masks.try_fold(product_shape(&q, &k)?, |all, mask| shape::broadcast(&all, mask))?;
         ensure!(scores.len() == 4, "the mask has more than 4 axes");
         let result = product_shape(&scores, &v)?;
         Ok((scores, result))
@@ -81,8 +123,11 @@ impl Attention {
     fn layout(&self, call: &Call<'_>) -> Result<Layout> {
         let shapes = [call.shape(0)?, call.shape(1)?, call.shape(2)?];
         let dims = shapes.map(shape::dims);
-        let (scores, result) =
-            self.shapes(dims.each_ref().map(|dims| &dims[..]), run_dims(call, MASK).as_deref())?;
+        let masks = [MASK, CONDITION].map(|at| run_dims(call, at));
+        let (scores, result) = self.shapes(
+            dims.each_ref().map(|dims| &dims[..]),
+            masks.each_ref().map(Option::as_deref),
+        )?;
         let (keys, result) = (shape::sizes(&scores)?[3], shape::sizes(&result)?);
         let [q, k, v] = [0, 1, 2].map(|index| steps(shapes[index], self.axes[index]));
         let mask = if call.has_input(MASK) { call.shape(MASK)? } else { &[] };
@@ -118,7 +163,30 @@ impl Kernel for Attention {
         };
         let (q, k, v) = (operand(0)?, operand(1)?, operand(2)?);
         let mask = call.has_input(MASK).then(|| operand(MASK)).transpose()?;
-        let job = Job { q, k, v, mask, scale: self.scale, result, depth, keys, out_steps };
+        let &Self { scale, members, replacement: (when, score), clears_nan, .. } = self;
+        let replacement = call.has_input(CONDITION).then(|| -> Result<_> {
+            let condition = call.input(CONDITION)?;
+            let condition = Strided {
+                data: condition.data()?,
+                steps: shape::broadcast_steps(condition.shape()),
+            };
+            Ok(Replacement { condition, when, score })
+        });
+        let replacement = replacement.transpose()?;
+        let job = Job {
+            q,
+            k,
+            v,
+            members,
+            scale,
+            replacement,
+            mask,
+            clears_nan,
+            result,
+            depth,
+            keys,
+            out_steps,
+        };
         job.attend(Cpu::of(call), call.output(0, &shape)?)
     }
 }
@@ -126,6 +194,9 @@ impl Kernel for Attention {
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
     gpu::require_f32(node, node.num_inputs())?;
     let attention = Attention::new(node)?;
+    if attention.members > 1 || attention.clears_nan {
+        return Err(gpu::takes_only("heads with keys of their own, and NaN as it is"));
+    }
     Ok(move |call: &Call<'_>| {
         attention_cuda::launch(call, &attention.layout(call)?, attention.scale)
     })

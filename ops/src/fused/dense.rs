@@ -1,20 +1,19 @@
 //! `Dense`.
 
-use fearless_simd::dispatch;
-use opweave_plugin::{
-    Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Result, Shared, ensure,
-};
+use opweave_plugin::{Attr, Call, DType, Dim, Kernel, Node, Operator, Result, ensure};
 
 use super::epilogue::{self, Activation, Ending};
 use super::{port, private};
 use crate::linalg::cuda::epilogue::Epilogue;
 use crate::linalg::cuda::{self, Weights};
 use crate::linalg::gemm;
-use crate::linalg::matmul::pack_constant;
-use crate::linalg::operand::{self, Left, Right};
+use crate::linalg::operand::{Left, Right};
 use crate::linalg::product::{Product, product_shape};
+use crate::linalg::tile::Rows;
+use crate::linalg::weights::Packed;
 use crate::support::cpu::Cpu;
 use crate::support::shape::{self, Dims, Sizes};
+use crate::support::staged::SINGLES;
 use crate::support::{gpu, known_shape, run_dims, wide};
 
 pub(super) fn operator() -> Operator {
@@ -22,7 +21,7 @@ pub(super) fn operator() -> Operator {
         private("Dense", "Multiplies by a matrix, adds a bias and a residual, and activates.")
             .uses_every_thread()
             .input(port("X", "Rows of K elements."))
-            .input(port("W", "A K by N matrix.").rank(2))
+            .input(port("W", "A K by N matrix.").types(SINGLES).rank(2))
             .input(port("B", "A bias for each of the N columns.").rank(1).optional())
             .output(port("Y", "Rows of N elements."))
             .attr(Attr::new::<bool>("transposed").doc("Whether `W` is N by K.").default(false));
@@ -31,7 +30,7 @@ pub(super) fn operator() -> Operator {
         .cpu(|node| {
             let is_transposed = node.attr("transposed")?;
             let (packed, activation) =
-                (pack_constant(node, is_transposed)?, epilogue::activation(node)?);
+                (Packed::new(node, is_transposed)?, epilogue::activation(node)?);
             Ok(Dense { is_transposed, packed, activation })
         })
         .cuda(on_cuda)
@@ -58,7 +57,7 @@ fn output_shape(call: &Call<'_>, is_transposed: bool) -> Result<Sizes> {
 
 struct Dense {
     is_transposed: bool,
-    packed: Option<Shared<Block<f32>>>,
+    packed: Option<Packed>,
     activation: Option<Activation>,
 }
 
@@ -71,31 +70,29 @@ impl Kernel for Dense {
         if out.is_empty() {
             return Ok(());
         }
-        let (level, k, n) = (cpu.level, x.shape()[x.shape().len() - 1], shape[shape.len() - 1]);
-        let finish = |row: usize, column: usize, sums: &mut [f32]| {
-            dispatch!(level, _ => {
-                if let Some(bias) = bias {
-                    sums.iter_mut().zip(&bias[column..]).for_each(|(sum, bias)| *sum += bias);
-                }
-                ending.apply(row * n + column, sums);
-            });
-        };
+        let (mut k, n) = (x.shape()[x.shape().len() - 1], shape[shape.len() - 1]);
+        let (mut x, mut w) = (x.data()?, self.weights(call)?);
         if k == 0 {
-            out.fill(0.0);
-            out.chunks_mut(n).enumerate().for_each(|(row, sums)| finish(row, 0, sums));
-            return Ok(());
+            let zeros = call.scratch(out.len())?;
+            zeros.fill(0.0);
+            (k, x, w) = (1, &*zeros, Right::Plain(zeros));
         }
-        let w = match &self.packed {
-            Some(packed) => Right::Packed(packed),
-            None if self.is_transposed => {
-                let packed = call.scratch(operand::packed_len(level, k * n, n))?;
-                operand::pack_transposed(level, call.input(1)?.data()?, k, packed);
-                Right::Packed(packed)
-            }
-            None => Right::Plain(call.input(1)?.data()?),
-        };
         let product = Product::single(out.len() / n, k, n);
-        gemm::multiply_then(cpu, &product, Left::Plain(x.data()?), w, out, Some(&finish))
+        ending.as_epilogue(None, bias, |epilogue| {
+            gemm::multiply_then(cpu, &product, Left::Plain(x), w, epilogue, out)
+        })
+    }
+}
+
+impl Dense {
+    fn weights<'c>(&'c self, call: &'c Call<'_>) -> Result<Right<'c>> {
+        Ok(match &self.packed {
+            Some(packed) => packed.right(),
+            None if self.is_transposed => {
+                Right::Columns(Rows { first: wide::input(call, 1)?, step: call.shape(1)?[1] })
+            }
+            None => Right::Plain(wide::input(call, 1)?),
+        })
     }
 }
 

@@ -1,10 +1,11 @@
 //! What a product or a convolution does to finished sums while they are in the cache.
 
-use fearless_simd::Level;
 use opweave_plugin::{Attr, Call, Node, Operator, Result, ensure};
 
 use super::{function, port};
 use crate::elementwise::map::Loop;
+use crate::linalg::epilogue::Epilogue;
+use crate::simd::Level;
 use crate::support::number::Number;
 use crate::support::wide;
 
@@ -15,8 +16,8 @@ pub(crate) type Activation = Box<dyn Fn(Level, Option<&[f32]>, &mut [f32]) + Sen
 
 /// Adds the residual, as the fourth input, and the activation.
 pub(crate) fn declare(operator: Operator) -> Operator {
-    let names = "`Clip`, `Gelu`, `HardSwish`, `LeakyRelu`, `Relu`, `Sigmoid`, `Swish`, `Tanh` or `TanhGelu`.";
-    let parameters = "The bounds of `Clip`, or the slope of `LeakyRelu`.";
+    let names = "`Clip`, `Gelu`, `HardSigmoid`, `HardSwish`, `LeakyRelu`, `Relu`, `Sigmoid`, `Swish`, `Tanh` or `TanhGelu`.";
+    let parameters = "The bounds of `Clip`, or the attributes of another.";
     operator
         .input(
             port("residual", "What to add before the activation, in the result's shape.")
@@ -59,6 +60,24 @@ impl<'a> Ending<'a, f32> {
         let activation =
             activation.as_deref().map(|function| (Level::new(), function as &Loop<'_, f32>));
         Ok(Self { residual: wide::optional(call, RESIDUAL)?, activation })
+    }
+
+    /// Calls `compute` with these steps, after a factor and a bias for each column.
+    pub(crate) fn as_epilogue<R>(
+        self,
+        scale: Option<&[f32]>,
+        bias: Option<&[f32]>,
+        compute: impl FnOnce(&Epilogue<'_>) -> R,
+    ) -> R {
+        let finish = self
+            .activation
+            .map(|(level, it)| move |_: usize, sums: &mut [f32]| it(level, None, sums));
+        compute(&Epilogue {
+            scale,
+            bias,
+            residual: self.residual,
+            finish: finish.as_ref().map(|it| it as _),
+        })
     }
 }
 

@@ -1,15 +1,12 @@
 //! Activation functions that an attribute names.
 
-use fearless_simd::prelude::*;
 use opweave_plugin::{Error, Result};
 
 use super::epilogue::Activation;
-use crate::elementwise::activation::{HardSwish, LeakyRelu, Relu, Sigmoid};
 use crate::elementwise::gelu::{Gelu, TanhGelu};
 use crate::elementwise::map::{self, Unary};
-use crate::elementwise::unary::{Tanh, in_f64};
+use crate::elementwise::{activation, unary};
 use crate::support::number::Number;
-use crate::support::simd::{self, Floats};
 
 /// Each name, with the defaults of its parameters.
 const FUNCTIONS: &[(&str, &[f32])] = &[
@@ -55,30 +52,17 @@ pub(crate) fn named(name: &str, parameters: &[f32]) -> Result<Activation> {
     Ok(match (name, parameters) {
         ("Clip", &[min, max]) => Box::new(map::simple(move |x: f32| x.clipped(min, max))),
         ("Gelu", []) => boxed(Gelu),
-        ("HardSigmoid", &[a, b]) => {
-            Box::new(map::simple(move |x: f32| (a * x + b).clipped(0.0, 1.0)))
-        }
-        ("HardSwish", []) => boxed(HardSwish {}),
-        ("LeakyRelu", &[alpha]) => boxed(LeakyRelu { alpha }),
-        ("Relu", []) => boxed(Relu {}),
-        ("Sigmoid", []) => boxed(Sigmoid {}),
-        ("Swish", []) => boxed(Swish(1.0)),
-        ("Swish", &[alpha]) => boxed(Swish(alpha)),
-        ("Tanh", []) => boxed(Tanh {}),
+        ("Swish", []) => named(name, &[1.0])?,
         ("TanhGelu", []) => boxed(TanhGelu),
         ("Affine", &[a, b]) => rare([a, b], |x, [a, b]| a * x + b),
-        ("Elu", &[a]) => named("Selu", &[a, 1.0])?,
         ("ParametricSoftplus", &[a, b]) => rare([a, b], |x, [a, b]| a * softplus(b * x)),
         ("ScaledTanh", &[a, b]) => rare([a, b], |x, [a, b]| a * (b * x).tanh()),
-        ("Selu", &[a, b]) => rare([a, b], |x, [a, b]| b * if x < 0.0 { a * x.exp_m1() } else { x }),
-        ("Softplus", []) => rare([0.0; 2], |x, _| softplus(x)),
         ("Softsign", []) => rare([0.0; 2], |x, _| x / (1.0 + x.abs())),
         ("ThresholdedRelu", &[a]) => rare([a; 2], |x, [a, _]| if x > a { x } else { 0.0 }),
-        _ => {
-            return Err(Error::invalid(format_args!(
-                "{name} with {parameters:?} is no activation"
-            )));
-        }
+        _ => (unary::named(name, parameters).or_else(|| activation::named(name, parameters)))
+            .ok_or_else(|| {
+                Error::invalid(format_args!("{name} with {parameters:?} is no activation"))
+            })?,
     })
 }
 
@@ -88,19 +72,4 @@ fn rare(parameters: [f32; 2], formula: fn(f32, [f32; 2]) -> f32) -> Activation {
         input.inspect(|input| out.copy_from_slice(input));
         out.iter_mut().for_each(|x| *x = formula(*x, parameters));
     })
-}
-
-/// x times the logistic function of a multiple of x.
-#[derive(Clone, Copy)]
-struct Swish(f32);
-
-impl Unary for Swish {
-    fn scalar<T: Number>(self, x: T) -> T {
-        in_f64(x, |x| x / (1.0 + (-x * f64::from(self.0)).exp()))
-    }
-
-    #[inline(always)]
-    fn vector<S: Simd>(self, x: Floats<S>) -> Floats<S> {
-        x * simd::sigmoid::<S>(x * self.0)
-    }
 }

@@ -4,20 +4,31 @@
 mod attend;
 mod attention;
 mod attention_cuda;
+mod chain;
 mod conv;
 mod dense;
 pub(crate) mod epilogue;
 pub(crate) mod function;
+mod rotary;
 
 use opweave_plugin::{DType, Operator, Port};
 
 pub(crate) fn operators() -> Vec<Operator> {
-    vec![attention::operator(), conv::operator(), crate::spatial::conv::fused(), dense::operator()]
+    vec![
+        attention::operator(),
+        chain::operator(),
+        conv::operator(),
+        rotary::operator(),
+        crate::spatial::conv::fused(),
+        dense::operator(),
+    ]
 }
+
+const DOMAIN: &str = "opweave.private";
 
 /// Starts the declaration of one.
 pub(crate) fn private(name: &str, doc: &str) -> Operator {
-    Operator::new("opweave.private", name).doc(doc).pure().never_blocks().predictable().costly()
+    Operator::new(DOMAIN, name).doc(doc).pure().never_blocks().predictable().costly()
 }
 
 pub(crate) fn port(name: &str, doc: &str) -> Port {

@@ -1,15 +1,13 @@
 //! `Gemm` and `FusedGemm`.
 
-use opweave_plugin::{
-    Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Port, Result, Shared, ensure,
-};
+use opweave_plugin::{Attr, Call, DType, Dim, Kernel, Node, Operator, Port, Result, ensure};
 
 use super::cuda::Weights;
 use super::cuda::epilogue::Epilogue;
 use super::gemm;
-use super::matmul::pack_constant;
 use super::operand::Right;
 use super::product::{Factor, Product, product_shape, with_factor};
+use super::weights::Packed;
 use crate::fused::function;
 use crate::movement::rearranged;
 use crate::support::cpu::Cpu;
@@ -87,7 +85,7 @@ struct Gemm {
     alpha: f64,
     beta: f64,
     transposes: [bool; 2],
-    packed: Option<Shared<Block<f32>>>,
+    packed: Option<Packed>,
 }
 
 impl Gemm {
@@ -98,7 +96,7 @@ impl Gemm {
 
     fn on_cpu(node: &Node<'_>) -> Result<Self> {
         let gemm = Self::new(node)?;
-        Ok(Self { packed: pack_constant(node, gemm.transposes[1])?, ..gemm })
+        Ok(Self { packed: Packed::new(node, gemm.transposes[1])?, ..gemm })
     }
 
     /// The axes of an operand as it is multiplied.
@@ -156,7 +154,7 @@ impl Gemm {
         let (_, (product, shape)) = (shared_type(call)?, self.product(call)?);
         wide::output(call, &shape, |out| {
             let b = match &self.packed {
-                Some(packed) => Right::Packed(packed),
+                Some(packed) => packed.right(),
                 None => Right::Plain(self.operand(call, 1)?),
             };
             gemm::multiply(Cpu::of(call), &product, self.operand(call, 0)?, b, out)?;

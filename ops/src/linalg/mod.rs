@@ -1,19 +1,21 @@
 //! Products of matrices.
 
 mod affine;
+pub(crate) mod block;
 pub(crate) mod cuda;
+mod dots;
 mod einsum;
+pub(crate) mod epilogue;
 mod equation;
 pub(crate) mod gemm;
-pub(crate) mod interleave;
-pub(crate) mod matmul;
+mod matmul;
 pub(crate) mod operand;
 pub(crate) mod product;
 mod square;
 pub(crate) mod stack;
-pub(crate) mod strip;
 pub(crate) mod tile;
 mod transposed;
+pub(crate) mod weights;
 
 use opweave_plugin::Operator;
 

@@ -33,6 +33,16 @@ pub(crate) fn product_shape(a: &[Dim], b: &[Dim]) -> Result<Dims> {
     Ok(shape)
 }
 
+/// How a product goes through its right operand.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pass {
+    /// It expects none of it in the cache.
+    Once,
+    /// Products that take turns with these each start on the columns that the last one ended with.
+    Forwards,
+    Backwards,
+}
+
 /// Products of `m` by `k` matrices with `k` by `n` ones, all in row-major order.
 pub(crate) struct Product {
     pub(crate) m: usize,
@@ -40,11 +50,12 @@ pub(crate) struct Product {
     pub(crate) n: usize,
     /// For each product, which matrix of either operand it takes.
     pub(crate) batch: Walk<2>,
+    pub(crate) pass: Pass,
 }
 
 impl Product {
     pub(crate) fn single(m: usize, k: usize, n: usize) -> Self {
-        Self { m, k, n, batch: Walk::new([]) }
+        Self { m, k, n, batch: Walk::new([]), pass: Pass::Once }
     }
 
     /// The products for operands of these shapes, and the shape of the result.
@@ -56,7 +67,7 @@ impl Product {
         let product = match b_batch.iter().all(|&size| size == 1) {
             // Matrices that share their right operand are one tall matrix.
             true => Self::single(m * batch.len(), k, n),
-            false => Self { m, k, n, batch },
+            false => Self { m, k, n, batch, pass: Pass::Once },
         };
         Ok((product, shape))
     }

@@ -1,11 +1,11 @@
 //! Weights that are several N by K matrices, such as one for each direction or each expert.
 
-use fearless_simd::Level;
 use opweave_plugin::{Block, Call, Node, Result, Shared};
 
 use super::gemm;
 use super::operand::{self, Right};
-use super::product::Product;
+use super::product::{Pass, Product};
+use crate::simd::Level;
 use crate::support::cpu::Cpu;
 use crate::support::wide;
 
@@ -75,8 +75,7 @@ impl Layout {
 
     /// The room of each packed part.
     fn lens(self) -> [usize; 2] {
-        let width = operand::panel_width(self.level);
-        self.heights.map(|height| height.next_multiple_of(width) * self.depth)
+        self.heights.map(|height| operand::Panels::new(self.level, height).len(self.depth))
     }
 
     fn len(self) -> usize {
@@ -107,6 +106,7 @@ impl Panels<'_> {
         self,
         cpu: Cpu<'_>,
         [matrix, part]: [usize; 2],
+        pass: Pass,
         x: &[f32],
         out: &mut [f32],
     ) -> Result<()> {
@@ -116,7 +116,7 @@ impl Panels<'_> {
         let (n, [first, second]) = (self.layout.heights[part], self.layout.lens());
         let panels =
             &self.data[matrix * (first + second) + part * first..][..[first, second][part]];
-        let product = Product::single(out.len() / n, self.layout.depth, n);
+        let product = Product { pass, ..Product::single(out.len() / n, self.layout.depth, n) };
         gemm::multiply(cpu, &product, x, Right::Packed(panels), out)
     }
 }

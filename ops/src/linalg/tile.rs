@@ -1,24 +1,22 @@
-//! The innermost loop of the `f32` product: a few rows by two vectors of sums, kept in registers.
+//! The innermost loop of the `f32` product: a few rows by a few vectors of sums, kept in registers.
 //!
-//! Each step along the shared axis loads two vectors of B and broadcasts one element of each row
-//! of A. With six rows that is twelve multiply-adds for eight loads, in fifteen registers, which
-//! keeps both multipliers of a core busy. A is read where it lies; packing it would gain nothing.
+//! Each step along the shared axis loads a row of B's panel, and broadcasts one element of each row
+//! of A. With sixteen registers that is twelve multiply-adds for eight loads, and with thirty-two it
+//! is twenty-four for ten. Both keep a core's multipliers busy. A is read where it lies.
 
-use std::{array, slice};
+use std::array;
+use std::ops::Range;
 
-use fearless_simd::prelude::*;
-
-use crate::support::simd::Floats;
+use super::epilogue::{Epilogue, Place};
+use crate::simd::{Floats, Simd, prefetch};
 
 /// The most rows of a tile.
-pub(super) const MAX_ROWS: usize = 6;
-/// The columns of a tile with the widest vectors there are.
-pub(crate) const MAX_COLUMNS: usize = 32;
+pub(crate) const MAX_ROWS: usize = 6;
 
-/// The columns of a tile.
+/// The most columns of a tile, which are those of a panel.
 #[inline(always)]
 pub(crate) fn columns<S: Simd>(_: S) -> usize {
-    2 * Floats::<S>::LEN
+    S::REGISTERS / 8 * S::LANES
 }
 
 /// Rows of a matrix, `step` elements apart.
@@ -28,134 +26,220 @@ pub(crate) struct Rows<P> {
     pub(crate) step: usize,
 }
 
-/// One piece of C = A · B, or of C += A · B.
+/// C = A · B, or C += A · B, for any number of rows and at most a panel of columns.
 #[derive(Clone, Copy)]
-pub(super) struct Tile<'a> {
-    /// From 1 to [`MAX_ROWS`].
-    pub(super) rows: usize,
-    /// The columns of A and the rows of B; at least 1.
-    pub(super) depth: usize,
-    pub(super) a: Rows<&'a [f32]>,
-    pub(super) b: Rows<&'a [f32]>,
-    pub(super) c: Rows<*mut f32>,
+pub(crate) struct Strip<'a> {
+    pub(crate) a: &'a [f32],
+    /// Where each row starts in `a`.
+    pub(crate) starts: &'a [usize],
+    /// The elements of a row, counted from its start.
+    pub(crate) runs: &'a [Range<usize>],
+    /// Its rows have whole vectors.
+    pub(crate) b: Rows<&'a [f32]>,
+    pub(crate) c: Rows<*mut f32>,
+    pub(crate) columns: usize,
     /// Whether C already holds a part of the sums.
-    pub(super) resume: bool,
-    /// Memory to bring into the cache meanwhile, for a later tile.
-    pub(super) ahead: &'a [f32],
+    pub(crate) resume: bool,
+    /// For the last part of the sums, with the place of C's first element.
+    pub(crate) epilogue: Option<(&'a Epilogue<'a>, Place)>,
+    pub(crate) ahead: Ahead,
 }
 
-impl Tile<'_> {
+/// Memory to bring into the cache meanwhile, for a later strip.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead {
+    first: *const f32,
+    bytes: usize,
+}
+
+impl Ahead {
+    /// Those of these elements that are there.
+    #[inline]
+    pub(crate) fn of<T>(elements: &[T], range: Range<usize>) -> Self {
+        let there = &elements[range.start.min(elements.len())..range.end.min(elements.len())];
+        Self { first: there.as_ptr().cast(), bytes: size_of_val(there) }
+    }
+}
+
+impl Strip<'_> {
+    /// Computes it as tiles of nearly equal heights. No size is 0.
+    ///
     /// # Safety
-    /// `c` has `rows` rows of [`columns`] elements, which nothing else uses meanwhile.
+    /// `c` has its rows and columns, which nothing else uses meanwhile, and so has the epilogue.
     #[inline(always)]
-    pub(super) unsafe fn compute<S: Simd>(&self, simd: S) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.rows {
-                1 => self.compute_rows::<S, 1>(simd),
-                2 => self.compute_rows::<S, 2>(simd),
-                3 => self.compute_rows::<S, 3>(simd),
-                4 => self.compute_rows::<S, 4>(simd),
-                5 => self.compute_rows::<S, 5>(simd),
-                _ => self.compute_rows::<S, MAX_ROWS>(simd),
+    pub(crate) unsafe fn compute<S: Simd>(&self, simd: S) {
+        let (rows, vectors) = (self.starts.len(), self.columns.div_ceil(S::LANES));
+        let depth: usize = self.runs.iter().map(Range::len).sum();
+        let reach = self.runs.iter().fold(0, |reach, run| run.end.max(reach));
+        assert!(self.starts.iter().fold(0, |last, &start| start.max(last)) + reach <= self.a.len());
+        assert!((depth - 1) * self.b.step + vectors * S::LANES <= self.b.first.len());
+        assert!(self.columns <= columns(simd));
+
+        let tiles = rows.div_ceil(MAX_ROWS);
+        let (height, in_tall_ones) = (rows / tiles, rows % tiles * (rows / tiles + 1));
+        let step = self.ahead.bytes.div_ceil(tiles * depth);
+        let ahead = &mut Rows { first: self.ahead.first, step };
+        for (height, rows) in [(height + 1, 0..in_tall_ones), (height, in_tall_ones..rows)] {
+            // SAFETY: the assertions, and the caller's promise.
+            unsafe {
+                match vectors {
+                    _ if rows.is_empty() => {}
+                    1 => self.with_height::<S, 1>(simd, height, rows, ahead),
+                    2 => self.with_height::<S, 2>(simd, height, rows, ahead),
+                    _ if const { S::REGISTERS < 32 } => unreachable!(),
+                    3 => self.with_height::<S, 3>(simd, height, rows, ahead),
+                    _ => self.with_height::<S, 4>(simd, height, rows, ahead),
+                }
             }
         }
     }
 
-    /// A function of its own, so that the loop has every register to itself.
+    /// # Safety
+    /// As for [`tiles`](Self::tiles).
+    #[inline(always)]
+    unsafe fn with_height<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        height: usize,
+        rows: Range<usize>,
+        ahead: &mut Rows<*const f32>,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match height {
+                1 => self.tiles::<S, 1, VECTORS>(simd, rows, ahead),
+                2 => self.tiles::<S, 2, VECTORS>(simd, rows, ahead),
+                3 => self.tiles::<S, 3, VECTORS>(simd, rows, ahead),
+                4 => self.tiles::<S, 4, VECTORS>(simd, rows, ahead),
+                5 => self.tiles::<S, 5, VECTORS>(simd, rows, ahead),
+                _ => self.tiles::<S, MAX_ROWS, VECTORS>(simd, rows, ahead),
+            }
+        }
+    }
+
+    /// A function of its own, so that the loop has every register to itself. The step of `ahead`
+    /// is in bytes.
     ///
     /// # Safety
-    /// As for [`compute`](Self::compute), with `ROWS` rows.
+    /// As for [`compute`](Self::compute), whose assertions hold. The rows make whole tiles, and
+    /// the columns end in the last vector.
     #[inline(never)]
-    unsafe fn compute_rows<S: Simd, const ROWS: usize>(&self, simd: S) {
+    unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        ahead: &mut Rows<*const f32>,
+    ) {
+        let last = self.columns - (VECTORS - 1) * S::LANES;
+        let lanes = |vector: usize| if vector + 1 < VECTORS { S::LANES } else { last };
         simd.vectorize(
             #[inline(always)]
-            || {
-                // SAFETY: the caller's promise.
-                let c = |row: usize| unsafe {
-                    slice::from_raw_parts_mut(self.c.first.add(row * self.c.step), columns(simd))
-                };
-                let mut sums = [[Floats::<S>::splat(simd, 0.0); 2]; ROWS];
-                if self.resume {
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        *sums = load_pair(simd, c(row));
+            // SAFETY: the caller's promise.
+            || unsafe {
+                for first in rows.step_by(ROWS) {
+                    let (starts, c) = (&self.starts[first..][..ROWS], self.c);
+                    let c = |row: usize, vector: usize| {
+                        c.first.add((first + row) * c.step + vector * S::LANES)
+                    };
+                    let mut sums = [[Floats::splat(simd, 0.0); VECTORS]; ROWS];
+                    if self.resume {
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            for (vector, sum) in sums.iter_mut().enumerate() {
+                                *sum = Floats::read(simd, c(row, vector), lanes(vector));
+                            }
+                        }
                     }
-                }
-                for (row, sums) in self.accumulate(simd, sums).into_iter().enumerate() {
-                    let (left, right) = c(row).split_at_mut(Floats::<S>::LEN);
-                    sums[0].store_slice(left);
-                    sums[1].store_slice(right);
+                    if let Some((Epilogue { residual: Some(residual), .. }, place)) = self.epilogue
+                    {
+                        for row in 0..ROWS {
+                            let row = residual.as_ptr().add(place.down(first + row).offset());
+                            (0..VECTORS * S::LANES)
+                                .step_by(16)
+                                .for_each(|at| prefetch(row.wrapping_add(at)));
+                        }
+                    }
+                    let mut b = Rows { first: self.b.first.as_ptr(), step: self.b.step };
+                    for run in self.runs {
+                        let a = array::from_fn(|row| self.a.as_ptr().add(starts[row] + run.start));
+                        accumulate(simd, &a, run.len(), &mut b, ahead, &mut sums);
+                    }
+                    if let Some((epilogue, place)) = self.epilogue {
+                        epilogue.apply(simd, place.down(first), last, &mut sums);
+                    }
+                    for (row, sums) in sums.iter().enumerate() {
+                        for (vector, sum) in sums.iter().enumerate() {
+                            sum.write(c(row, vector), lanes(vector));
+                        }
+                    }
                 }
             },
         );
     }
+}
 
-    #[inline(always)]
-    fn accumulate<S: Simd, const ROWS: usize>(
-        &self,
-        simd: S,
-        mut sums: [[Floats<S>; 2]; ROWS],
-    ) -> [[Floats<S>; 2]; ROWS] {
-        let &Self { depth, a, b, ahead, .. } = self;
-        assert!((ROWS - 1) * a.step + depth <= a.first.len());
-        assert!((depth - 1) * b.step + columns(simd) <= b.first.len());
-        let rows: [_; ROWS] = array::from_fn(|row| a.first.as_ptr().wrapping_add(row * a.step));
-        let mut b = Rows { first: b.first.as_ptr(), step: b.step };
-        let (mut ahead, ahead_step) = (ahead.as_ptr(), 2 * size_of_val(ahead).div_ceil(depth));
-        // SAFETY: there are `depth` steps, and the assertions cover the last of them.
-        unsafe {
-            // Four steps share the loop's own instructions, which count where threads share a core.
-            for k in (0..depth / 4).map(|four| 4 * four) {
-                prefetch(ahead);
-                step(simd, &rows, k, &mut b, &mut sums);
-                step(simd, &rows, k + 1, &mut b, &mut sums);
-                prefetch(ahead.wrapping_byte_add(ahead_step));
-                step(simd, &rows, k + 2, &mut b, &mut sums);
-                step(simd, &rows, k + 3, &mut b, &mut sums);
-                ahead = ahead.wrapping_byte_add(2 * ahead_step);
-            }
-            for k in depth / 4 * 4..depth {
-                step(simd, &rows, k, &mut b, &mut sums);
-            }
+/// Adds `depth` columns of `a` times as many rows of `b`, and moves `b` and `ahead` on.
+///
+/// # Safety
+/// They have those.
+#[inline(always)]
+unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    a: &[*const f32; ROWS],
+    depth: usize,
+    b: &mut Rows<*const f32>,
+    ahead: &mut Rows<*const f32>,
+    sums: &mut [[Floats<S>; VECTORS]; ROWS],
+) {
+    // A low tile is alone in its strip, and must ask for as many cache lines as it reads in two steps.
+    let lines = (VECTORS * S::LANES / if ROWS <= MAX_ROWS / 2 { 8 } else { 32 }).max(1);
+    let (mut next, between) = (ahead.first, (2 * ahead.step).div_ceil(lines));
+    let mut read_ahead = || {
+        for _ in (0..lines).take_while(|_| ROWS > 1 || between > 0) {
+            prefetch(next);
+            next = next.wrapping_byte_add(between);
         }
-        sums
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        for k in 0..depth % 4 {
+            step(simd, a, k, b, sums);
+        }
+        // Four steps share the loop's own instructions, which count where threads share a core.
+        for k in (0..depth / 4).map(|four| depth % 4 + 4 * four) {
+            read_ahead();
+            step(simd, a, k, b, sums);
+            step(simd, a, k + 1, b, sums);
+            read_ahead();
+            step(simd, a, k + 2, b, sums);
+            step(simd, a, k + 3, b, sums);
+        }
     }
+    ahead.first = next;
 }
 
 /// Adds column `k` of `a` times the first row of `b`, and moves `b` on to its next row.
 ///
 /// # Safety
-/// Each row of `a` has an element `k`, and that row of `b` has [`columns`] elements.
+/// They have those.
 #[inline(always)]
-unsafe fn step<S: Simd, const ROWS: usize>(
+unsafe fn step<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     a: &[*const f32; ROWS],
     k: usize,
     b: &mut Rows<*const f32>,
-    sums: &mut [[Floats<S>; 2]; ROWS],
+    sums: &mut [[Floats<S>; VECTORS]; ROWS],
 ) {
-    // SAFETY: the caller's promise.
-    let [left, right] = load_pair(simd, unsafe { slice::from_raw_parts(b.first, columns(simd)) });
+    let mut right = sums[0];
+    for (vector, right) in right.iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        *right = unsafe { Floats::read(simd, b.first.add(vector * S::LANES), S::LANES) };
+    }
     b.first = b.first.wrapping_add(b.step);
     for (row, sums) in a.iter().zip(sums) {
         // SAFETY: the caller's promise.
-        let a = Floats::<S>::splat(simd, unsafe { *row.add(k) });
-        *sums = [a.mul_add(left, sums[0]), a.mul_add(right, sums[1])];
-    }
-}
-
-#[inline(always)]
-fn load_pair<S: Simd>(simd: S, from: &[f32]) -> [Floats<S>; 2] {
-    let (left, right) = from.split_at(Floats::<S>::LEN);
-    [Floats::<S>::from_slice(simd, left), Floats::<S>::from_slice(simd, right)]
-}
-
-/// Asks for a cache line, where stable Rust has a way to.
-#[inline(always)]
-fn prefetch(_address: *const f32) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has the instruction, and it never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+        let left = Floats::splat(simd, unsafe { *row.add(k) });
+        for (sum, &right) in sums.iter_mut().zip(&right) {
+            *sum = left.mul_add(right, *sum);
+        }
     }
 }

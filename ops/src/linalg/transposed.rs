@@ -1,13 +1,10 @@
 //! `FusedMatMul`, and its older name `TransposeMatMul`.
 
-use opweave_plugin::{
-    Attr, Block, Call, Dim, Kernel, Node, Operator, Port, Result, Shared, ensure,
-};
+use opweave_plugin::{Attr, Call, Dim, Kernel, Node, Operator, Port, Result, ensure};
 
 use super::gemm;
-use super::matmul::pack_constant;
-use super::operand::Right;
 use super::product::{Factor, Product, product_shape};
+use super::weights::Packed;
 use crate::movement::rearranged;
 use crate::support::cpu::Cpu;
 use crate::support::number::{FLOATS, Number};
@@ -50,7 +47,7 @@ fn operator(name: &str, has_batch_flags: bool) -> Operator {
         .cpu(move |node| {
             let mut it = Transposed::new(node, has_batch_flags)?;
             if known_shape(node, 1).is_some_and(|b| b.len() == 2) {
-                it.packed = pack_constant(node, it.transposes[1])?;
+                it.packed = Packed::new(node, it.transposes[1])?;
             }
             Ok(it)
         })
@@ -60,7 +57,7 @@ struct Transposed {
     alpha: f64,
     transposes: [bool; 2],
     rows_first: [bool; 2],
-    packed: Option<Shared<Block<f32>>>,
+    packed: Option<Packed>,
 }
 
 impl Transposed {
@@ -112,7 +109,7 @@ impl Kernel for Transposed {
             Product::new(&self.oriented(0, call.shape(0)?)?, &self.oriented(1, call.shape(1)?)?)?;
         if let Some(packed) = &self.packed {
             return wide::output(call, &shape, |out| {
-                gemm::multiply(cpu, &product, self.operand(call, 0)?, Right::Packed(packed), out)
+                gemm::multiply(cpu, &product, self.operand(call, 0)?, packed.right(), out)
                     .map(|()| self.scale(out))
             });
         }

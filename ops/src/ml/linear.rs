@@ -1,6 +1,5 @@
 //! `LinearClassifier` and `LinearRegressor`.
 
-use fearless_simd::Level;
 use opweave_plugin::{Attr, Block, Call, DType, Example, Kernel, Node, Operator, Result, ensure};
 
 use super::scores::{self, Transform, best, classify, infer_classifier, room};
@@ -12,6 +11,7 @@ use super::{
 use crate::linalg::gemm;
 use crate::linalg::operand::{self, Right};
 use crate::linalg::product::Product;
+use crate::simd::Level;
 use crate::support::cpu::Cpu;
 use crate::support::wide;
 

@@ -176,7 +176,6 @@ impl Kernel for ZipMap {
             copy.iter_mut().zip(picked).for_each(|(to, score)| *to = score);
             call.new_value(&[rows, width], copy)?
         };
-        let maps = (0..rows).map(|row| call.map(&keys, &scores.view(row * width, &[width])?));
-        call.set_output(0, &call.sequence(&maps.collect::<Result<Vec<_>>>()?)?)
+        call.set_output(0, &call.map(&keys, &scores.view(0, &[rows, width])?)?)
     }
 }

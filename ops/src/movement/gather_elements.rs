@@ -46,15 +46,27 @@ pub(super) fn elements<'c>(call: &'c Call<'_>, axis: i64) -> Result<Picks<'c, i6
     let (data, shape, indices) = (call.shape(0)?, call.shape(1)?, wide::input::<i64>(call, 1)?);
     let axis = check(&shape::dims(data), &shape::dims(shape), axis)?;
     let mut strides = shape::strides(data);
-    let step = std::mem::take(&mut strides[axis]);
-    let others =
-        Walk::new(shape.iter().zip(strides).map(|(&size, step)| Axis { size, steps: [step] }));
-    let offsets = call.scratch::<i64>(indices.len())?;
-    for (run, [first]) in others.runs(0, indices.len()) {
+    // Indices that were expanded along the later axes name whole slices.
+    let (step, mut rank) = (std::mem::take(&mut strides[axis]), axis + 1);
+    let is_even = |slice: &[i64]| slice[1..] == slice[..slice.len() - 1];
+    let width =
+        if step > 1 && shape[rank..] == data[rank..] && indices.chunks_exact(step).all(is_even) {
+            step
+        } else {
+            1
+        };
+    if width == 1 {
+        rank = shape.len();
+    }
+    let others = Walk::new(
+        shape[..rank].iter().zip(strides).map(|(&size, step)| Axis { size, steps: [step / width] }),
+    );
+    let offsets = call.scratch::<i64>(indices.len() / width)?;
+    for (run, [first]) in others.runs(0, offsets.len()) {
         for (i, at) in run.enumerate() {
-            let index = resolve(indices[at], axis, data)?;
-            offsets[at] = (first + i * others.inner.steps[0] + index * step) as i64;
+            let index = resolve(indices[at * width], axis, data)?;
+            offsets[at] = (first + i * others.inner.steps[0] + index * (step / width)) as i64;
         }
     }
-    Ok(Picks { indices: offsets, size: data.iter().product(), width: 1 })
+    Ok(Picks { indices: offsets, size: data.iter().product::<usize>() / width, width })
 }

@@ -1,21 +1,22 @@
 //! `Where`.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Call, DType, Node, Operator, Port, Result};
 
 use super::Movement;
 use super::strided::Item;
 use crate::elementwise::binary::{infer_shape, output_shape};
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::walk::Walk;
 use crate::support::{agree, onnx};
 
 pub(super) fn operator() -> Operator {
     onnx("Where", "Takes each element from one of two tensors, with broadcasting.")
+        .elementwise()
         .opsets(9..)
         .input(Port::new("condition").doc("Where to take `X`.").types(&[DType::Bool]))
-        .input(Port::new("X").doc("A tensor of any type."))
-        .input(Port::new("Y").doc("A tensor of the same type."))
+        .input(Port::new("X").doc("A tensor of any type.").copied())
+        .input(Port::new("Y").doc("A tensor of the same type.").copied())
         .output(Port::new("output").doc("The result, in the broadcast shape."))
         .infer(infer)
         .cpu(|_| Ok(run))

@@ -2,16 +2,17 @@
 
 use std::array;
 
-use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, u8x16, u32x4};
 use opweave_plugin::{Call, DType, Result};
 
 use super::Movement;
+use crate::simd::{Level, transpose_words};
 use crate::support::cpu::Cpu;
 use crate::support::walk::Walk;
 
 /// How many rows of the output a transposition writes side by side: a cache line of `f32`.
 const BAND: usize = 16;
+/// Short rows are taken in bands of about this many elements.
+const BAND_ELEMENTS: usize = 2048;
 
 /// An element to move.
 pub(super) trait Item: Copy + Send + Sync {
@@ -24,7 +25,12 @@ pub(super) trait Item: Copy + Send + Sync {
     /// Sets element `column` of each `row` of `out`, which has `width` columns, to
     /// `from[column * step + row]`.
     fn transpose(_: Level, from: &[Self], step: usize, out: &mut [Self], width: usize) {
-        transpose_from_column(0, from, step, out, width);
+        let rows = out.len() / width;
+        for column in 0..width {
+            for row in 0..rows {
+                out[row * width + column] = from[column * step + row];
+            }
+        }
     }
 }
 
@@ -70,52 +76,7 @@ impl Item for [u8; 4] {
     like_integer!(u32);
 
     fn transpose(level: Level, from: &[Self], step: usize, out: &mut [Self], width: usize) {
-        let (rows, columns) = (out.len() / width / 4 * 4, width / 4 * 4);
-        let (blocks, below) = out.split_at_mut(rows * width);
-        dispatch!(level, simd => {
-            for column in (0..columns).step_by(4) {
-                for row in (0..rows).step_by(4) {
-                    let (from, to) = (&from[column * step + row..], row * width + column);
-                    transpose_block(simd, from, step, &mut blocks[to..], width);
-                }
-            }
-        });
-        transpose_from_column(columns, from, step, blocks, width);
-        transpose_from_column(0, &from[rows..], step, below, width);
-    }
-}
-
-fn transpose_from_column<T: Copy>(
-    first: usize,
-    from: &[T],
-    step: usize,
-    out: &mut [T],
-    width: usize,
-) {
-    let rows = out.len() / width;
-    for column in first..width {
-        for row in 0..rows {
-            out[row * width + column] = from[column * step + row];
-        }
-    }
-}
-
-/// Transposes four by four elements in registers.
-#[inline(always)]
-fn transpose_block<S: Simd>(
-    simd: S,
-    from: &[[u8; 4]],
-    step: usize,
-    out: &mut [[u8; 4]],
-    width: usize,
-) {
-    let [a, b, c, d]: [u32x4<S>; 4] =
-        array::from_fn(|i| u8x16::from_slice(simd, from[i * step..][..4].as_flattened()).bitcast());
-    let ((ac_low, ac_high), (bd_low, bd_high)) = (a.interleave(c), b.interleave(d));
-    let ((first, second), (third, fourth)) =
-        (ac_low.interleave(bd_low), ac_high.interleave(bd_high));
-    for (i, row) in [first, second, third, fourth].into_iter().enumerate() {
-        row.bitcast::<u8x16<S>>().store_slice(out[i * width..][..4].as_flattened_mut());
+        transpose_words(level, from, out, [width, out.len() / width], [step, width]);
     }
 }
 
@@ -187,9 +148,10 @@ impl Strided {
         let (width, [step]) = (self.walk.inner.size, self.walk.inner.steps);
         for (run, [offset]) in rows.runs(start / width, out.len() / width) {
             let from = &from[self.first.wrapping_add(offset)..];
-            let bands = out[run.start * width..run.end * width].chunks_mut(BAND * width);
+            let height = (BAND_ELEMENTS / width).max(1).next_multiple_of(BAND);
+            let bands = out[run.start * width..run.end * width].chunks_mut(height * width);
             for (index, band) in bands.enumerate() {
-                T::transpose(level, &from[index * BAND..], step, band, width);
+                T::transpose(level, &from[index * height..], step, band, width);
             }
         }
     }

@@ -1,10 +1,10 @@
 //! `GroupNormalization`.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Attr, Call, Dim, Example, Kernel, Node, Operator, Port, Result, ensure};
 
 use super::batch::{channels, epsilon};
 use super::standardise::{self, Affine};
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::{FLOATS, Number};
 use crate::support::wide::{self, with_float};

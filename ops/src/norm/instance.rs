@@ -1,10 +1,10 @@
 //! `InstanceNormalization`.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Call, Node, Operator, Port, Result};
 
 use super::batch::{channels, check_per_channel, epsilon};
 use super::standardise::{self, Affine};
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::{FLOATS, Number};
 use crate::support::wide::{self, with_float};

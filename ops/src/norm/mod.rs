@@ -8,6 +8,7 @@ pub(crate) mod layer;
 mod local;
 mod lp;
 mod mean_variance;
+pub(crate) mod rows;
 pub(crate) mod standardise;
 
 use opweave_plugin::Operator;

@@ -1,8 +1,9 @@
 //! The loops that measure a row's mean and variance, and that shift and scale it.
 
-use fearless_simd::dispatch;
 use opweave_plugin::Result;
 
+use super::rows::Rows;
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 
@@ -118,7 +119,12 @@ impl Layer {
         bias: Option<&[T]>,
         out: &mut [T],
     ) -> Result<()> {
-        let (level, len) = (cpu.level, self.len);
+        let (level, Self { len, epsilon }) = (cpu.level, self);
+        if let Some(done) =
+            (Rows { len, epsilon, is_centred: true, scale, bias }).try_normalise(cpu, input, out)
+        {
+            return done;
+        }
         cpu.split(out, len, 4, &|start, out| {
             dispatch!(level, _ => for (at, row) in (start..).step_by(len).zip(out.chunks_exact_mut(len)) {
                 input.inspect(|input| row.copy_from_slice(&input[at..][..len]));

@@ -5,16 +5,15 @@
 //! that a vector holds one of each column. A few rows are multiplied while the codes are unpacked in
 //! registers. For more, a task dequantises a strip of columns and hands it to the `f32` product.
 
-use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x16, i32x16};
 use opweave_plugin::{Element, Result};
 
-use super::gemm::Parts;
 use super::tile::PANEL;
 use crate::linalg::gemm;
 use crate::linalg::operand::{Right, panel_width};
 use crate::linalg::product::Product;
+use crate::simd::{Floats, Ints, Level, Simd, dispatch};
 use crate::support::cpu::Cpu;
+use crate::support::parts::Parts;
 
 /// The most rows for which unpacking the codes for each is quicker than storing them as floats.
 const FEW_ROWS: usize = 2;
@@ -116,36 +115,39 @@ impl Blocks<'_> {
         &self.words.as_chunks().0[(panel * self.layout.blocks() + block) * len..][..len]
     }
 
-    /// The scales and zero points of a block, counted over all panels.
+    /// The scales and zero points of a block, counted over all panels, from one of its columns on.
     #[inline(always)]
-    fn parameters<S: Simd>(&self, simd: S, index: usize) -> [f32x16<S>; 2] {
+    pub(super) fn parameters<S: Simd>(
+        &self,
+        simd: S,
+        index: usize,
+        column: usize,
+    ) -> [Floats<S>; 2] {
+        let lanes = index * PANEL + column..index * PANEL + column + S::LANES;
         let zeros = match self.zeros {
-            Zeros::Same(zero) => [zero; PANEL],
-            Zeros::Bytes(zeros) => zeros.as_chunks::<PANEL>().0[index].map(f32::from),
-            Zeros::Floats(zeros) => zeros.as_chunks().0[index],
+            Zeros::Same(zero) => Floats::splat(simd, zero),
+            Zeros::Bytes(zeros) => Ints::load_bytes(simd, &zeros[lanes.clone()]).to_floats(),
+            Zeros::Floats(zeros) => Floats::load(simd, &zeros[lanes.clone()]),
         };
-        [
-            f32x16::load_array(simd, self.scales.as_chunks().0[index]),
-            f32x16::load_array(simd, zeros),
-        ]
+        [Floats::load(simd, &self.scales[lanes]), zeros]
     }
 
     #[inline(never)]
     fn dot<const BITS: usize>(&self, level: Level, a: &[f32], panel: usize) -> [f32; PANEL] {
         let (first, words) = (panel * self.layout.blocks(), self.layout.words_per_block());
-        let lines: &[[i32; PANEL]] = &self.words.as_chunks().0[first * words..];
-        dispatch!(level, simd => {
-            let mut total = f32x16::splat(simd, 0.0);
+        let (lines, mut out): (&[[i32; PANEL]], _) =
+            (&self.words.as_chunks().0[first * words..], [0.0; PANEL]);
+        dispatch!(level, simd => for column in (0..PANEL).step_by(simd.lanes()) {
+            let mut total = Floats::splat(simd, 0.0);
             for (block, a) in a.chunks(self.layout.block).enumerate() {
-                let [scales, zeros] = self.parameters(simd, first + block);
+                let [scales, zeros] = self.parameters(simd, first + block, column);
                 // Two sums, so that a multiply-add need not wait for the one before.
-                let mut sums = [f32x16::splat(simd, 0.0); 2];
-                for (a, &line) in a.chunks(32 / BITS).zip(&lines[block * words..]) {
-                    let line = i32x16::load_array(simd, line);
+                let mut sums = [total.like(0.0); 2];
+                for (a, line) in a.chunks(32 / BITS).zip(&lines[block * words..]) {
+                    let line = Ints::load(simd, &line[column..][..simd.lanes()]);
                     if a.len() == 32 / BITS {
                         for at in 0..32 / BITS {
-                            let weights = codes(line, at, BITS) - zeros;
-                            sums[at % 2] = weights.mul_add(a[at], sums[at % 2]);
+                            sums[at % 2] = (codes(line, at, BITS) - zeros).mul_add(a[at], sums[at % 2]);
                         }
                     } else {
                         for (at, &a) in a.iter().enumerate() {
@@ -155,8 +157,9 @@ impl Blocks<'_> {
                 }
                 total = (sums[0] + sums[1]).mul_add(scales, total);
             }
-            total.to_array()
-        })
+            total.store(&mut out[column..]);
+        });
+        out
     }
 
     /// Writes the rows of a panel `step` apart.
@@ -164,17 +167,19 @@ impl Blocks<'_> {
     fn dequantise<S: Simd>(&self, simd: S, panel: usize, to: &mut [f32], step: usize) {
         let (Layout { k, bits, block: len, .. }, blocks) = (self.layout, self.layout.blocks());
         for block in 0..blocks {
-            let [mut scales, mut zeros] = self.parameters(simd, panel * blocks + block);
-            let mut rows = block * len..k.min((block + 1) * len);
-            for &line in self.words(panel, block) {
-                let line = i32x16::load_array(simd, line);
-                for (at, row) in (0..self.layout.per_word()).zip(&mut rows) {
-                    if let Some(order) = self.order {
-                        [scales, zeros] =
-                            self.parameters(simd, panel * blocks + order[row] as usize);
+            for column in (0..PANEL).step_by(S::LANES) {
+                let [mut scales, mut zeros] = self.parameters(simd, panel * blocks + block, column);
+                let mut rows = block * len..k.min((block + 1) * len);
+                for line in self.words(panel, block) {
+                    let line = Ints::load(simd, &line[column..][..S::LANES]);
+                    for (at, row) in (0..self.layout.per_word()).zip(&mut rows) {
+                        if let Some(order) = self.order {
+                            [scales, zeros] =
+                                self.parameters(simd, panel * blocks + order[row] as usize, column);
+                        }
+                        ((codes(line, at, bits) - zeros) * scales)
+                            .store(&mut to[row * step + column..][..S::LANES]);
                     }
-                    let weights = (codes(line, at, bits) - zeros) * scales;
-                    weights.store_slice(&mut to[row * step..][..PANEL]);
                 }
             }
         }
@@ -183,11 +188,11 @@ impl Blocks<'_> {
 
 /// The code at one place of each word.
 #[inline(always)]
-fn codes<S: Simd>(words: i32x16<S>, at: usize, bits: usize) -> f32x16<S> {
-    ((words >> (at * bits) as u32) & ((1 << bits) - 1)).to_float()
+fn codes<S: Simd>(words: Ints<S>, at: usize, bits: usize) -> Floats<S> {
+    ((words >> (at * bits) as u32) & ((1 << bits) - 1)).to_floats()
 }
 
-fn finish(sums: &[f32], bias: Option<&[f32]>, out: &mut [f32]) {
+pub(super) fn finish(sums: &[f32], bias: Option<&[f32]>, out: &mut [f32]) {
     out.copy_from_slice(&sums[..out.len()]);
     out.iter_mut().zip(bias.unwrap_or_default()).for_each(|(out, bias)| *out += bias);
 }
@@ -238,9 +243,9 @@ mod tests {
 
     #[test]
     fn both_methods_match_the_definition() {
-        for mut random in Random::cases(60) {
+        for mut random in Random::cases(100) {
             let [m, k, n] = [random.pick(&[1, 2, 3, 14]), random.below(70), random.size(40)];
-            let (bits, block) = (random.pick(&[2, 4, 8]), random.pick(&[5, 16, 32, 100]));
+            let (bits, block) = (random.pick(&[2, 4, 4, 8]), random.pick(&[5, 16, 32, 100]));
             let layout = Layout { k, n, bits, block };
             let code = |row: usize, column: usize| (row * row + 7 * column) % (1 << bits);
             let scale = |block: usize, column: usize| ((block + column) % 3) as f32 - 0.5;
@@ -258,7 +263,11 @@ mod tests {
             layout.pack(&mut scales, &scale);
             layout.pack(&mut zeros, &zero);
 
-            let (a, bias) = (eighths(&[m, k], 1), eighths(&[n], 2));
+            let (mut a, bias) = (eighths(&[m, k], 1), eighths(&[n], 2));
+            // With this as its largest number, a block becomes bytes without rounding.
+            a.chunks_mut(k.max(1))
+                .flat_map(|row| row.chunks_mut(block))
+                .for_each(|it| it[0] = -127.0 / 8.0);
             let weight = |row, column| {
                 let block = row / block;
                 (code(row, column) as f32 - f32::from(zero(block, column))) * scale(block, column)
@@ -272,6 +281,11 @@ mod tests {
                 let mut out = vec![f32::NAN; m * n];
                 blocks.multiply(cpu, &a, Some(&bias), &mut out).unwrap();
                 assert_close(&out, &expected, 0.0, (layout, m, cpu.level));
+                if blocks.suits_bytes() {
+                    out.fill(f32::NAN);
+                    blocks.multiply_as_bytes(cpu, &a, Some(&bias), &mut out).unwrap();
+                    assert_close(&out, &expected, 0.0, (layout, m, cpu.level));
+                }
             }
         }
     }

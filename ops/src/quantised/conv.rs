@@ -1,8 +1,6 @@
 //! `ConvInteger`, `QLinearConv`, and the fused convolution of quantised tensors.
 
-use opweave_plugin::{
-    Array, Attr, Call, DType, Dim, Example, Node, Operator, Port, Result, ensure,
-};
+use opweave_plugin::{Array, Attr, Call, DType, Example, Node, Operator, Port, Result, ensure};
 
 use super::convolve::{self, Operands};
 use super::ending::Finished;
@@ -13,11 +11,11 @@ use super::product::{NONE, Ports};
 use super::rule::{self, Facts, Inputs, Rule};
 use super::{bytes, scale, tile, zero};
 use crate::fused::private;
+use crate::spatial::channels_last::{channels_first, with_channels_first};
 use crate::spatial::conv::Filters;
 use crate::spatial::convolve::Convolution;
 use crate::spatial::window;
 use crate::support::cpu::Cpu;
-use crate::support::shape::{self, Dims};
 use crate::support::{microsoft, onnx};
 
 const INPUT: &str = "A batch, channels and spatial axes.";
@@ -37,7 +35,10 @@ pub(super) fn operators() -> [Operator; 4] {
     let ports = Ports { a: [0, NONE, 2], b: [1, NONE, 3], y_scale: NONE, bias: NONE };
     let bias = Port::new("B").doc("A bias for each filter.").types(&[DType::F32]).rank(1);
     let fused = operands(private("IntegerConv", "Convolves quantised tensors, and adds a bias."));
-    let fused = optional_output(fused, OUTPUT).input(bias.optional()).attr(relu_attr());
+    let fused = optional_output(fused, OUTPUT)
+        .input(bias.optional())
+        .attr(relu_attr())
+        .attr(channels_last_attr());
     [
         rule::implement(declare(integer).opsets(10..), move |node| Conv::new(node, ports)),
         rule::implement(linear(onnx).opsets(10..), |node| Conv::new(node, LINEAR)),
@@ -45,7 +46,11 @@ pub(super) fn operators() -> [Operator; 4] {
             Ok(Conv { has_channels_last: node.attr("channels_last")?, ..Conv::new(node, LINEAR)? })
         }),
         rule::implement(declare(fused).example(example()), |node| {
-            Ok(Conv { has_relu: node.attr("relu")?, ..Conv::new(node, LINEAR)? })
+            Ok(Conv {
+                has_relu: node.attr("relu")?,
+                has_channels_last: node.attr("channels_last")?,
+                ..Conv::new(node, LINEAR)?
+            })
         }),
     ]
 }
@@ -88,27 +93,6 @@ pub(super) fn channels_last_attr() -> Attr {
     Attr::new::<bool>("channels_last").doc(doc).default(false)
 }
 
-/// Applies a shape rule that wants the channels second to a tensor that may have them last.
-pub(super) fn with_channels_first(
-    x: &[Dim],
-    are_last: bool,
-    rule: impl FnOnce(&[Dim]) -> Result<Dims>,
-) -> Result<Dims> {
-    let mut shape = rule(&channels_first(x, are_last))?;
-    if are_last {
-        shape[1..].rotate_left(1);
-    }
-    Ok(shape)
-}
-
-pub(super) fn channels_first<T: Copy>(x: &[T], are_last: bool) -> shape::PerAxis<T> {
-    let mut x = shape::PerAxis::from_slice(x);
-    if are_last && x.len() > 1 {
-        x[1..].rotate_right(1);
-    }
-    x
-}
-
 struct Conv {
     ports: Ports,
     filters: Filters,
@@ -132,7 +116,7 @@ impl Conv {
         let (filters, taps) = (all / groups, kernel.iter().copied().fold(1, usize::saturating_mul));
         let depth = channels.saturating_mul(taps);
         let len = tile::packed_len(depth, filters);
-        (filters > 4).then(|| {
+        (filters > 4 && depth > 0).then(|| {
             Recipe::new(len.saturating_mul(groups), move |tensor, packed| {
                 let (from, is_signed) = (tensor.bytes()?, tensor.dtype() == DType::I8);
                 let row = &|row: usize| row % channels * taps + row / channels;
@@ -160,7 +144,12 @@ impl Conv {
             ending: self.ports.ending(call, dtype, self.has_relu)?,
         };
         let Some(recipe) = self.recipe(w) else {
-            return convolve::direct(cpu, &operands, call.input(b[0])?, out);
+            let method = if convolve::is_depthwise(&operands) {
+                convolve::depthwise
+            } else {
+                convolve::direct
+            };
+            return method(cpu, &operands, call.input(b[0])?, out);
         };
         let (packed, is_signed) =
             (self.weights.get(call, b[0], recipe)?, call.dtype(b[0])? == DType::I8);

@@ -5,10 +5,15 @@
 
 use opweave_plugin::{DType, Element, Result, TensorRef};
 
-use super::ending::{self, Ending, Finished};
+use super::ending::{self, Ending, Finished, STRIP};
 use super::gemm::{Matrix, Product};
+use crate::simd::dispatch;
+use crate::simd::math::ROUND;
+use crate::spatial::channels_last::depthwise::Depthwise;
+use crate::spatial::channels_last::plane;
+use crate::spatial::channels_last::windows::Padded;
 use crate::spatial::convolve::{Convolution, Epilogue};
-use crate::spatial::window::{self, Slide};
+use crate::spatial::window;
 use crate::support::cpu::Cpu;
 
 /// All but the weights.
@@ -77,7 +82,7 @@ pub(super) fn transpose_into<T: Element>(
     })
 }
 
-/// Multiplies the windows of each image by the matrix of each group.
+/// Multiplies the windows by the matrix of each group.
 pub(super) fn by_product<T: Finished>(
     cpu: Cpu<'_>,
     operands: &Operands<'_>,
@@ -85,62 +90,71 @@ pub(super) fn by_product<T: Finished>(
     out: &mut [T],
 ) -> Result<()> {
     let &Convolution { groups, channels, filters, ref slides } = operands.conv;
-    let (x, m) = (operands.input(cpu, true)?, window::product(slides, |slide| slide.output));
-    let images = out.len() / (groups * filters * m);
-    for (image, out) in out.chunks_exact_mut(groups * filters * m).enumerate() {
-        let x = &x[image * (x.len() / images)..][..x.len() / images];
-        for (group, first) in (0..groups).map(|group| (group, group * filters)) {
-            let windows = Windows { first: group * channels, padding: operands.x_zero as u8 };
+    let (m, pixels) =
+        (out.len() / (groups * filters), window::product(slides, |slide| slide.output));
+    let (sizes, x) = ([m / pixels, groups * channels, channels], operands.input(cpu, true)?);
+    let padded = Padded::new(cpu, slides, sizes, x, operands.x_zero as u8)?;
+    let multiply = |out: &mut [T]| {
+        (0..groups).try_for_each(|group| {
+            let first = group * filters;
             let product = Product {
                 m,
-                row: &|row, to| windows.copy(slides, [row, m], x, to),
+                a: padded.windows(group * channels),
                 is_signed: operands.x.dtype() == DType::I8,
                 zeros: &[operands.x_zero],
                 b: weights.nth(group),
                 b_zeros: ending::skip(operands.w_zeros, first),
             };
-            let steps = if operands.has_channels_last { [groups * filters, 1] } else { [1, m] };
-            product.compute(
-                cpu,
-                &operands.ending.skip(first),
-                &mut out[first * steps[1]..],
-                steps,
-            )?;
-        }
+            product.compute(cpu, &operands.ending.skip(first), &mut out[first..], groups * filters)
+        })
+    };
+    if operands.has_channels_last {
+        return multiply(out);
     }
-    Ok(())
+    let rows = cpu.scratch(out.len())?;
+    multiply(rows)?;
+    transpose_into(cpu, rows, pixels, groups * filters, out)
 }
 
-struct Windows {
-    /// The group's first channel.
-    first: usize,
-    padding: u8,
+/// The most taps whose sum is an integer that floats hold, and give back in their low bits.
+const MOST_TAPS: usize = (1 << 22) / (255 * 255);
+
+pub(super) fn is_depthwise(operands: &Operands<'_>) -> bool {
+    let conv = operands.conv;
+    operands.has_channels_last
+        && (conv.channels, conv.filters) == (1, 1)
+        && conv.slides.len() <= 2
+        && conv.depth() <= MOST_TAPS
 }
 
-impl Windows {
-    /// Copies the taps of one of `count` windows from `x`, which has the axes of `slides` and then
-    /// the channels.
-    fn copy(&self, slides: &[Slide], [index, count]: [usize; 2], x: &[u8], to: &mut [u8]) {
-        let Some((slide, inner)) = slides.split_first() else {
-            return to.copy_from_slice(&x[self.first..][..to.len()]);
-        };
-        let (count, len) = (count / slide.output, to.len() / slide.taps);
-        let first = index / count * slide.stride;
-        let inside = slide.inside(first, slide.dilation, slide.taps);
-        to[..inside.start * len].fill(self.padding);
-        to[inside.end * len..].fill(self.padding);
-        if inside.is_empty() || len == 0 {
-            return;
-        }
-        let (step, to) = (x.len() / slide.input, &mut to[inside.start * len..inside.end * len]);
-        let x = &x[(first + inside.start * slide.dilation - slide.pads[0]) * step..];
-        if inner.is_empty() && slide.dilation == 1 && step == len {
-            return to.copy_from_slice(&x[..to.len()]);
-        }
-        for (tap, to) in to.chunks_exact_mut(len).enumerate() {
-            self.copy(inner, [index % count, count], &x[tap * slide.dilation * step..][..step], to);
-        }
-    }
+/// For a convolution that [is depthwise](is_depthwise): uses the loops for floats, whose sums are exact.
+pub(super) fn depthwise<T: Finished>(
+    cpu: Cpu<'_>,
+    operands: &Operands<'_>,
+    w: TensorRef<'_>,
+    out: &mut [T],
+) -> Result<()> {
+    let (level, channels, ending) = (cpu.level, operands.conv.groups, &operands.ending);
+    let input =
+        centre(cpu, operands.x.bytes()?, operands.x.dtype(), &[operands.x_zero], |x| x as f32)?;
+    let weights = centre(cpu, w.bytes()?, w.dtype(), operands.w_zeros, |x| x as f32)?;
+    let (weights, sums) =
+        (transpose(cpu, weights, channels, operands.conv.depth())?, cpu.scratch(out.len())?);
+    let (slides, epilogue) = (plane(&operands.conv.slides)?, &Default::default());
+    Depthwise { slides, channels, input, weights, epilogue }.convolve(cpu, sums)?;
+    let strips: Vec<_> = (0..channels).step_by(STRIP).map(|first| ending.strip(0, first)).collect();
+    cpu.split(out, channels, 3, &|start, out| {
+        let mut integers = [0; STRIP];
+        dispatch!(level, simd => for (out, sums) in out.chunks_mut(channels).zip(sums[start..].chunks(channels)) {
+            for ((out, sums), strip) in out.chunks_mut(STRIP).zip(sums.chunks(STRIP)).zip(&strips) {
+                for (to, sum) in integers.iter_mut().zip(sums) {
+                    *to = (sum + ROUND).to_bits().wrapping_sub(ROUND.to_bits()).cast_signed();
+                }
+                ending.row(simd, strip, &integers, out);
+            }
+        });
+        Ok(())
+    })
 }
 
 /// Widens both operands, less their zero points, and sums each output directly.
@@ -151,9 +165,10 @@ pub(super) fn direct<T: Finished>(
     out: &mut [T],
 ) -> Result<()> {
     let (conv, level, ending) = (operands.conv, cpu.level, &operands.ending);
-    let x = centre(cpu, operands.input(cpu, false)?, operands.x.dtype(), &[operands.x_zero])?;
+    let x =
+        centre(cpu, operands.input(cpu, false)?, operands.x.dtype(), &[operands.x_zero], |x| x)?;
     let (w, sums) =
-        (centre(cpu, w.bytes()?, w.dtype(), operands.w_zeros)?, cpu.scratch(out.len())?);
+        (centre(cpu, w.bytes()?, w.dtype(), operands.w_zeros, |x| x)?, cpu.scratch(out.len())?);
     conv.direct(cpu, x, w, Epilogue { scale: None, bias: None, ending: Default::default() }, sums)?;
 
     let (len, channels) =
@@ -174,13 +189,21 @@ pub(super) fn direct<T: Finished>(
     transpose_into(cpu, planes, channels, len, out)
 }
 
-/// Subtracts a zero point from each of as many equal parts.
-fn centre<'c>(cpu: Cpu<'c>, from: &[u8], dtype: DType, zeros: &[i32]) -> Result<&'c [i32]> {
+/// Subtracts a zero point from each of as many equal parts, and converts the differences.
+fn centre<'c, T: Element>(
+    cpu: Cpu<'c>,
+    from: &[u8],
+    dtype: DType,
+    zeros: &[i32],
+    convert: impl Fn(i32) -> T,
+) -> Result<&'c [T]> {
     let (to, flip) = (cpu.scratch(from.len())?, if dtype == DType::I8 { 0x80 } else { 0 });
     let len = (from.len() / zeros.len().max(1)).max(1);
-    for (part, (to, from)) in to.chunks_mut(len).zip(from.chunks(len)).enumerate() {
+    dispatch!(cpu.level, _ => for (part, (to, from)) in to.chunks_mut(len).zip(from.chunks(len)).enumerate() {
         let zero = ending::item(zeros, part, 0) + i32::from(flip);
-        to.iter_mut().zip(from).for_each(|(to, &x)| *to = i32::from(x ^ flip) - zero);
-    }
+        for (to, &x) in to.iter_mut().zip(from) {
+            *to = convert(i32::from(x ^ flip) - zero);
+        }
+    });
     Ok(to)
 }

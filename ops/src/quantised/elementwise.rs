@@ -2,11 +2,11 @@
 
 use std::array;
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Attr, Call, DType, Dim, Example, Operator, Port, Result, ensure};
 
 use super::rule::{self, Affine, Facts, Inputs, Rule};
 use super::{BYTES, SCALES, bytes, scale, zero};
+use crate::simd::{Simd, dispatch};
 use crate::support::cpu::Cpu;
 use crate::support::microsoft;
 use crate::support::shape::{self, Dims};
@@ -60,11 +60,13 @@ fn with_operand(example: Example) -> Example {
 }
 
 fn unary(name: &str, doc: &str) -> Operator {
-    one_operand(name, doc, "The input.").example(parameters(with_operand(Example::new())))
+    one_operand(name, doc, "The input.")
+        .elementwise()
+        .example(parameters(with_operand(Example::new())))
 }
 
 fn binary(name: &str, doc: &str) -> Operator {
-    let operator = operand(microsoft(name, doc), "A", "The left operand.");
+    let operator = operand(microsoft(name, doc).elementwise(), "A", "The left operand.");
     result(operand(operator, "B", "The right operand. The two broadcast."), "C")
         .example(parameters(with_operand(with_operand(Example::new()))))
 }
@@ -139,7 +141,7 @@ impl Rule for Binary {
     }
 
     fn compute(&self, call: &Call<'_>, dtype: DType, shape: &[usize]) -> Result<()> {
-        const LANES: usize = 256;
+        const LANES: usize = 1024;
         let (cpu, a, b) = (Cpu::of(call), call.input(0)?, call.input(3)?);
         let [left, right, to] = [1, 4, 6].map(|scale| Affine::read(call, scale, dtype));
         let (walk, level) = (Walk::broadcast(shape, [a.shape(), b.shape()]), cpu.level);
@@ -156,9 +158,12 @@ impl Rule for Binary {
                         0 => &repeated[side],
                         _ => &operands[side][offsets[side] + index * LANES..],
                     });
-                    dispatch!(level, _ => for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
-                        let (a, b) = (left.decode(a), right.decode(b));
-                        *out = to.encode(if is_sum { a + b } else { a * b });
+                    dispatch!(level, simd => {
+                        let lanes = simd.lanes();
+                        for ((out, a), b) in out.chunks_mut(lanes).zip(a.chunks(lanes)).zip(b.chunks(lanes)) {
+                            let (a, b) = (left.decode_lanes(simd, a), right.decode_lanes(simd, b));
+                            to.range.round_lanes((if is_sum { a + b } else { a * b }) / to.scale, to.zero).store_bytes(out);
+                        }
                     });
                 }
             }

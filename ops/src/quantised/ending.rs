@@ -1,11 +1,9 @@
 //! What becomes of the integer sums of a product or a convolution.
 
-use std::array;
-
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::Element;
 
 use super::round::Range;
+use crate::simd::{Floats, Ints, Level, Simd, dispatch};
 
 /// The most columns that are finished at a time.
 pub(super) const STRIP: usize = 64;
@@ -29,33 +27,34 @@ pub(super) struct Ending<'a> {
 
 /// A type of result: `i32` for the sum itself, `f32`, or `u8` for the bits of a quantised one.
 pub(super) trait Finished: Element {
-    fn new(sum: i32, factor: f32, offset: f32, range: Range, zero: f32) -> Self;
+    /// Stores as many results as `to` has room for, given the sums and their scaled values.
+    fn store<S: Simd>(sums: Ints<S>, scaled: Floats<S>, range: Range, zero: f32, to: &mut [Self]);
 }
 
 impl Finished for i32 {
     #[inline(always)]
-    fn new(sum: i32, _: f32, _: f32, _: Range, _: f32) -> Self {
-        sum
+    fn store<S: Simd>(sums: Ints<S>, _: Floats<S>, _: Range, _: f32, to: &mut [Self]) {
+        sums.store(to);
     }
 }
 
 impl Finished for f32 {
     #[inline(always)]
-    fn new(sum: i32, factor: f32, offset: f32, _: Range, _: f32) -> Self {
-        sum as f32 * factor + offset
+    fn store<S: Simd>(_: Ints<S>, scaled: Floats<S>, _: Range, _: f32, to: &mut [Self]) {
+        scaled.store(to);
     }
 }
 
 impl Finished for u8 {
     #[inline(always)]
-    fn new(sum: i32, factor: f32, offset: f32, range: Range, zero: f32) -> Self {
-        range.round(sum as f32 * factor + offset, zero) as u8
+    fn store<S: Simd>(_: Ints<S>, scaled: Floats<S>, range: Range, zero: f32, to: &mut [Self]) {
+        range.round_lanes(scaled, zero).store_bytes(to);
     }
 }
 
 /// The numbers for a strip of columns.
 pub(super) struct Strip {
-    bias: [i32; STRIP],
+    pub(super) bias: [i32; STRIP],
     factors: [f32; STRIP],
     offsets: [f32; STRIP],
 }
@@ -93,20 +92,22 @@ impl Ending<'_> {
     }
 
     /// Finishes the part of a row that lies in a strip.
-    pub(super) fn row<T: Finished>(
+    #[inline(always)]
+    pub(super) fn row<S: Simd, T: Finished>(
         &self,
-        level: Level,
+        simd: S,
         strip: &Strip,
-        sums: &[i32],
+        sums: &[i32; STRIP],
         out: &mut [T],
     ) {
         let (&Self { range, y_zero, .. }, Strip { bias, factors, offsets }) = (self, strip);
-        dispatch!(level, _ => {
-            let numbers = bias.iter().zip(factors).zip(offsets);
-            for ((out, sum), ((&bias, &factor), &offset)) in out.iter_mut().zip(sums).zip(numbers) {
-                *out = T::new(sum.wrapping_add(bias), factor, offset, range, y_zero);
-            }
-        });
+        for at in (0..STRIP).step_by(S::LANES) {
+            let Some(out) = out.get_mut(at..).filter(|out| !out.is_empty()) else { break };
+            let sums = Ints::load(simd, &sums[at..]) + Ints::load(simd, &bias[at..]);
+            let scaled = sums.to_floats() * Floats::load(simd, &factors[at..])
+                + Floats::load(simd, &offsets[at..]);
+            T::store(sums, scaled, range, y_zero, out);
+        }
     }
 
     /// Finishes sums of one column, if the rows do not differ.
@@ -114,10 +115,9 @@ impl Ending<'_> {
         let (&Self { range, y_scale, y_zero, .. }, bias) = (self, item(self.bias, at, 0));
         let factor = item(self.a_scales, 0, 1.0) * item(self.b_scales, at, 1.0) / y_scale;
         let offset = item(self.offsets, at, 0.0) / y_scale;
-        dispatch!(level, _ => {
-            for (out, sum) in out.iter_mut().zip(sums) {
-                *out = T::new(sum.wrapping_add(bias), factor, offset, range, y_zero);
-            }
+        dispatch!(level, simd => for (out, sums) in out.chunks_mut(simd.lanes()).zip(sums.chunks(simd.lanes())) {
+            let sums = Ints::load(simd, sums) + bias;
+            T::store(sums, sums.to_floats() * factor + offset, range, y_zero, out);
         });
     }
 }
@@ -132,8 +132,7 @@ pub(super) fn item<T: Copy>(list: &[T], at: usize, default: T) -> T {
 }
 
 pub(super) fn part<T: Copy, const N: usize>(list: &[T], first: usize, default: T) -> [T; N] {
-    match list.get(first..).and_then(<[T]>::first_chunk) {
-        Some(&whole) => whole,
-        None => array::from_fn(|at| item(list, first + at, default)),
-    }
+    let (mut part, own) = ([item(list, 0, default); N], list.get(first..).unwrap_or_default());
+    part[..own.len().min(N)].copy_from_slice(&own[..own.len().min(N)]);
+    part
 }

@@ -5,27 +5,28 @@
 //! [`multiply_scaled`], or [`multiply_rows`] for other results. These take no scratch memory, so they can be called in
 //! a loop, or by a task that has only its own thread.
 //!
-//! A task widens a few rows, which stay in the second cache, and runs [panels](super::tile) past them.
+//! A task gathers a few rows, which stay in the second cache, and runs [panels](super::tile) past them.
 
-use std::marker::PhantomData;
 use std::ops::Range;
-use std::slice;
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Call, DType, Node, Result};
 
 use super::ending::{self, Ending, Finished, STRIP};
 use super::packed::{self, Packed, Recipe};
 pub(crate) use super::round::quantise;
-use super::tile::{self, Line, MAX_ROWS, PANEL, Quad};
+use super::tile::{self, Line, PANEL, WHOLE_TILES, Word};
+use crate::linalg::operand::Windows;
+use crate::simd::{Level, dispatch};
 use crate::support::cpu::{Cpu, share};
+use crate::support::parts::Parts;
+use crate::support::walk::{Axis, Walk};
 use crate::support::wide;
 
-/// The most rows of a task, and the bytes that they should take when widened.
-const TASK_ROWS: usize = 24 * MAX_ROWS;
-const TASK_BYTES: usize = 128 << 10;
+/// The most rows of a task, and the bytes that they should take.
+const TASK_ROWS: usize = 12 * WHOLE_TILES;
+const TASK_BYTES: usize = 256 << 10;
 /// How many multiply-adds take as long as one unit of [`Cpu::tasks_for`].
-const PRODUCTS_PER_UNIT: usize = 6;
+const PRODUCTS_PER_UNIT: usize = 12;
 
 /// An `i8` or `u8` input whose last two axes are K by N matrices. A constant is packed once.
 #[derive(Default)]
@@ -139,15 +140,15 @@ pub(super) fn multiply_rows<T: Finished>(
     ending: &Ending<'_>,
     out: &mut [T],
 ) -> Result<()> {
-    let row = &|row: usize, to: &mut [u8]| to.copy_from_slice(&bytes[row * b.k..][..b.k]);
     let m = out.len().checked_div(b.n).unwrap_or(0);
-    Product { m, row, is_signed, zeros, b, b_zeros }.compute(cpu, ending, out, [b.n, 1])
+    let starts = &Walk::new([Axis { size: m, steps: [b.k] }]);
+    let a = Windows { data: bytes, starts, runs: &[0], len: b.k };
+    Product { m, a, is_signed, zeros, b, b_zeros }.compute(cpu, ending, out, b.n)
 }
 
-/// A product whose left operand is fetched a row at a time.
 pub(super) struct Product<'a> {
     pub(super) m: usize,
-    pub(super) row: &'a (dyn Fn(usize, &mut [u8]) + Sync),
+    pub(super) a: Windows<'a, u8>,
     pub(super) is_signed: bool,
     /// For each row. The list repeats.
     pub(super) zeros: &'a [i32],
@@ -155,151 +156,168 @@ pub(super) struct Product<'a> {
     pub(super) b_zeros: &'a [i32],
 }
 
-/// Takes the sums of some rows and of at most a strip of columns.
-type Sink<'a> = dyn Fn(Range<usize>, Range<usize>, &[[i32; STRIP]]) + Sync + 'a;
+/// Takes the raw sums of some rows and of at most a strip of columns, and each row's [terms](Room::terms).
+type Sink<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [[i32; STRIP]], &[[i32; 2]]) + Sync + 'a;
 
 impl Product<'_> {
-    /// Writes results whose rows and columns lie `steps` apart. One of the steps is 1.
+    /// Writes results whose rows lie `step` apart.
+    ///
+    /// Σ (a - y)(b - z) = Σ ab - y Σ b - z Σ (a - y).
     pub(super) fn compute<T: Finished>(
         &self,
         cpu: Cpu<'_>,
         ending: &Ending<'_>,
         out: &mut [T],
-        [down, across]: [usize; 2],
+        step: usize,
     ) -> Result<()> {
-        let by_rows = across == 1 && down >= self.b.n;
-        assert!(by_rows || down == 1 && across >= self.m, "the results would overlap");
-        let (level, out) = (cpu.level, &Parts::new(out));
-        self.sums(cpu, &|rows, columns, sums| {
-            if by_rows {
-                let mut strip = ending.strip(rows.start, columns.start);
-                for (row, sums) in rows.zip(sums) {
-                    if ending.differs_by_row() {
-                        strip = ending.strip(row, columns.start);
-                    }
-                    // SAFETY: each result is handed over once, and no two share a place.
-                    let out = unsafe { out.slice(row * down + columns.start, columns.len()) };
-                    ending.row(level, &strip, sums, out);
+        assert!(step >= self.b.n, "the results would overlap");
+        let (level, out, has_b_zeros) = (cpu.level, &Parts::new(out), self.has_b_zeros());
+        let differs_by_row = ending.differs_by_row() || self.zeros.len() > 1;
+        self.sums(cpu, &|rows, columns, sums, terms| {
+            let b_zeros = ending::part::<_, STRIP>(self.b_zeros, columns.start, 0).map(|zero| zero - self.b_shift());
+            let mut b_sums = [0; STRIP];
+            for (to, panel) in b_sums.as_chunks_mut().0.iter_mut().zip(self.panels(columns.clone()).chunks(self.quads() + 1)) {
+                *to = tile::column_sums(&panel[self.quads()]);
+            }
+            let strip_of = |row, a_zero: i32| {
+                let mut strip = ending.strip(row, columns.start);
+                strip.bias.iter_mut().zip(b_sums).for_each(|(bias, sum)| *bias = bias.wrapping_sub(a_zero.wrapping_mul(sum)));
+                strip
+            };
+            let mut strip = strip_of(rows.start, terms[0][0]);
+            dispatch!(level, simd => for ((row, sums), &[a_zero, a_sum]) in rows.zip(sums).zip(terms) {
+                if differs_by_row {
+                    strip = strip_of(row, a_zero);
                 }
-                return;
-            }
-            let mut line = [0; TASK_ROWS];
-            for (at, column) in columns.enumerate() {
-                line.iter_mut().zip(sums).for_each(|(sum, row)| *sum = row[at]);
-                // SAFETY: as above.
-                let out = unsafe { out.slice(column * across + rows.start, rows.len()) };
-                ending.column(level, column, &line, out);
-            }
+                if has_b_zeros {
+                    sums.iter_mut().zip(&b_zeros).for_each(|(sum, zero)| *sum = sum.wrapping_sub(zero.wrapping_mul(a_sum)));
+                }
+                // SAFETY: each result is handed over once, and no two share a place.
+                ending.row(simd, &strip, sums, unsafe { out.slice(row * step + columns.start, columns.len()) });
+            });
         })
     }
 
+    fn quads(&self) -> usize {
+        self.b.k.div_ceil(4)
+    }
+
+    /// What packing has taken from the weights.
+    fn b_shift(&self) -> i32 {
+        if self.b.is_signed { 0 } else { 128 }
+    }
+
+    /// Whether the packed weights have a zero point.
+    fn has_b_zeros(&self) -> bool {
+        let zeros = if self.b_zeros.is_empty() { &[0] } else { self.b_zeros };
+        zeros.iter().any(|&zero| zero != self.b_shift())
+    }
+
+    fn panels(&self, columns: Range<usize>) -> &[Line] {
+        let [first, end] = [columns.start, columns.end]
+            .map(|at| at.min(self.b.n).div_ceil(PANEL) * (self.quads() + 1));
+        &self.b.packed.as_chunks().0[first..end]
+    }
+
     fn sums(&self, cpu: Cpu<'_>, sink: &Sink<'_>) -> Result<()> {
-        let (m, Matrix { k, n, .. }) = (self.m, self.b);
+        let (level, m, Matrix { k, n, .. }) = (cpu.level, self.m, self.b);
         if m == 0 || n == 0 {
             return Ok(());
         }
-        let (quads, strips) = (k.div_ceil(4), n.div_ceil(STRIP));
-        let tiles = TASK_BYTES / (MAX_ROWS * size_of::<Quad>()) / quads.max(1);
-        let work = (m.max(2) * n).saturating_mul(k + 32) / PRODUCTS_PER_UNIT;
-        let tasks = cpu.tasks_for(work);
-        let across = tasks.div_ceil(m.div_ceil(TASK_ROWS)).min(strips);
-        let wanted = m.div_ceil(tasks.div_ceil(across)).next_multiple_of(MAX_ROWS);
-        let height = (tiles.max(1) * MAX_ROWS).min(TASK_ROWS).min(wanted).min(m);
+        let (quads, strips) = (self.quads(), n.div_ceil(STRIP));
+        let tiles = TASK_BYTES
+            / (WHOLE_TILES * size_of::<Word>() * tile::left_format(level).1)
+            / quads.max(1);
+        let tasks = cpu.tasks_for((m.max(4) * n).saturating_mul(k + 32) / PRODUCTS_PER_UNIT);
+        // Tasks that share rows each gather them, so there are no more of those than threads.
+        let bands = m.div_ceil((tiles.max(1) * WHOLE_TILES).min(TASK_ROWS));
+        let threads = cpu.threads_for(usize::MAX).min(tasks);
+        let across = if bands < 4 * threads { threads.min(strips) } else { 1 };
+        let height = m.div_ceil(bands.max(threads / across)).next_multiple_of(WHOLE_TILES / 2);
         let (blocks, core) = (m.div_ceil(height) * across, cpu.core());
         let tasks = tasks.min(blocks);
         cpu.for_each(tasks, &|task| {
-            let mut room = Room::new(height, quads);
+            let (mut room, mut sums) = (Room::default(), vec![[0; STRIP]; height.min(m)]);
             for block in share(blocks, tasks, task) {
                 let first = block / across * height;
                 let rows = first..m.min(first + height);
-                self.fetch(core.alone(), rows.clone(), &mut room);
-                for strip in share(strips, across, block % across) {
+                let ((left, terms), sums) =
+                    (self.fetch(level, rows.clone(), &mut room), &mut sums[..rows.len()]);
+                for start in share(strips, across, block % across).map(|strip| strip * STRIP) {
                     core.check()?;
-                    let columns = strip * STRIP..n.min((strip + 1) * STRIP);
-                    self.strip(core.alone(), rows.len(), columns.clone(), &mut room);
-                    sink(rows.clone(), columns, &room.sums[..rows.len()]);
+                    let panels =
+                        [start, start + STRIP].map(|start| self.panels(start..start + STRIP));
+                    tile::multiply(level, left, quads, panels, sums);
+                    sink(rows.clone(), start..n.min(start + STRIP), sums, terms);
                 }
             }
             Ok(())
         })
     }
 
-    fn fetch(&self, cpu: Cpu<'_>, rows: Range<usize>, room: &mut Room) {
-        let (k, flip) = (self.b.k, if self.is_signed { 0x80 } else { 0 });
-        room.bytes[k..].fill(flip);
-        for (at, row) in rows.enumerate() {
-            (self.row)(row, &mut room.bytes[..k]);
-            let quads = &mut room.quads[at * k.div_ceil(4)..];
-            let sum = tile::widen(cpu.level, &room.bytes, flip, quads);
-            let zero = row.checked_rem(self.zeros.len()).map_or(0, |at| self.zeros[at]);
-            let zero = zero + i32::from(flip);
-            room.rows[at] = (zero, sum.wrapping_sub(zero.wrapping_mul(k as i32)));
-        }
-    }
-
-    /// Σ (a - y)(b - z) = Σ ab - y Σ b - z Σ (a - y).
-    fn strip(&self, cpu: Cpu<'_>, rows: usize, columns: Range<usize>, room: &mut Room) {
-        let (level, quads) = (cpu.level, self.b.k.div_ceil(4));
-        let lines: &[Line] = self.b.packed.as_chunks().0;
-        let shift = if self.b.is_signed { 0 } else { 128 };
-        for (place, column) in columns.step_by(PANEL).enumerate() {
-            let (panel, rest) = lines[column / PANEL * (quads + 1)..].split_at(quads);
-            let products = &mut room.products[..rows];
-            for (index, tile) in products.chunks_mut(MAX_ROWS).enumerate() {
-                tile::multiply(level, &room.quads[index * MAX_ROWS * quads..], panel, tile);
-            }
-            let b_zeros = ending::part::<_, PANEL>(self.b_zeros, column, 0).map(|z| z - shift);
-            let b_sums = tile::column_sums(&rest[0]);
-            dispatch!(level, _ => {
-                let each = room.sums.iter_mut().zip(&room.rows).zip(&*products);
-                for ((sums, &(a_zero, a_sum)), products) in each {
-                    for (j, sum) in sums.as_chunks_mut::<PANEL>().0[place].iter_mut().enumerate() {
-                        *sum = (products[j].wrapping_sub(a_zero.wrapping_mul(b_sums[j])))
-                            .wrapping_sub(b_zeros[j].wrapping_mul(a_sum));
-                    }
+    /// Some rows as the level's tiles take them, and their [terms](Room::terms).
+    fn fetch<'r>(
+        &'r self,
+        level: Level,
+        rows: Range<usize>,
+        room: &'r mut Room,
+    ) -> (&'r [Word], &'r [[i32; 2]]) {
+        let (k, len, a) = (self.b.k, 4 * self.quads(), self.a);
+        let starts = &mut [0; TASK_ROWS][..rows.len()];
+        a.list_starts(rows.start, starts);
+        let lie_ready =
+            a.runs == [0] && k == len && starts.windows(2).all(|pair| pair[1] == pair[0] + len);
+        let bytes = if lie_ready {
+            &a.data[starts[0]..][..rows.len() * len]
+        } else {
+            room.bytes.resize(rows.len() * len, 0);
+            for (to, start) in room.bytes.chunks_exact_mut(len.max(1)).zip(&*starts) {
+                for (to, &run) in to.chunks_exact_mut(a.len).zip(a.runs) {
+                    to.copy_from_slice(&a.data[start + run as usize..][..a.len]);
                 }
-            });
+            }
+            &room.bytes
+        };
+
+        let (wants_signed, parts) = tile::left_format(level);
+        let (shift, has_b_zeros) =
+            (128 * (i32::from(self.is_signed) - i32::from(wants_signed)), self.has_b_zeros());
+        let (unsigned, flip) =
+            (if self.is_signed { 0x80 } else { 0 }, if shift == 0 { 0 } else { 0x8080_8080_u32 });
+        room.terms.clear();
+        room.terms.extend(rows.enumerate().map(|(at, row)| {
+            let zero = if self.zeros.len() > 1 { self.zeros[row % self.zeros.len()] } else { ending::item(self.zeros, 0, 0) };
+            let row = if has_b_zeros { &bytes[at * len..][..k] } else { &[] };
+            let sum = if row.is_empty() { 0 } else { dispatch!(level, _ => row.iter().fold(0_i32, |sum, &byte| sum.wrapping_add((byte ^ unsigned).into()))) };
+            [zero + shift, sum.wrapping_sub((zero + i32::from(unsigned)).wrapping_mul(k as i32))]
+        }));
+        let quads = bytes.as_chunks().0;
+        if parts == 1 && flip == 0 {
+            return (quads, &room.terms);
         }
+        room.words.resize(parts * quads.len(), [0; 4]);
+        let (words, flipped) =
+            (&mut room.words[..], quads.iter().map(|&quad| u32::from_le_bytes(quad) ^ flip));
+        dispatch!(level, _ => if parts == 1 {
+            for (to, quad) in words.iter_mut().zip(flipped) {
+                *to = quad.to_le_bytes();
+            }
+        } else {
+            for (to, quad) in words.as_chunks_mut().0.iter_mut().zip(flipped) {
+                *to = [(quad & 0x00ff_00ff).to_le_bytes(), (quad >> 8 & 0x00ff_00ff).to_le_bytes()];
+            }
+        });
+        (&room.words, &room.terms)
     }
 }
 
 /// A task's working memory: a few hundred KiB, or a small multiple of a column of the weights.
+#[derive(Default)]
 struct Room {
     bytes: Vec<u8>,
-    quads: Vec<Quad>,
-    /// Each row's zero point, and the sum of its elements less that.
-    rows: [(i32, i32); TASK_ROWS],
-    products: Vec<[i32; PANEL]>,
-    sums: Vec<[i32; STRIP]>,
-}
-
-impl Room {
-    fn new(rows: usize, quads: usize) -> Self {
-        let (bytes, sums) = (vec![0; 4 * quads], vec![[0; STRIP]; rows]);
-        let products = vec![[0; PANEL]; rows];
-        Self { bytes, quads: vec![[0; 2]; rows * quads], rows: [(0, 0); _], products, sums }
-    }
-}
-
-/// A result, of which each task writes parts that are not consecutive.
-pub(super) struct Parts<'a, T>(*mut T, usize, PhantomData<&'a mut [T]>);
-
-// SAFETY: the elements are reached only through `slice`, whose callers keep threads apart.
-unsafe impl<T: Send> Sync for Parts<'_, T> {}
-
-impl<'a, T> Parts<'a, T> {
-    pub(super) fn new(out: &'a mut [T]) -> Self {
-        Self(out.as_mut_ptr(), out.len(), PhantomData)
-    }
-
-    /// # Safety
-    /// Nothing else uses these elements meanwhile.
-    #[allow(clippy::mut_from_ref, reason = "the caller keeps the borrows apart")]
-    pub(super) unsafe fn slice(&self, start: usize, len: usize) -> &mut [T] {
-        assert!(start <= self.1 && len <= self.1 - start);
-        // SAFETY: the assertion, and the caller's promise.
-        unsafe { slice::from_raw_parts_mut(self.0.add(start), len) }
-    }
+    words: Vec<Word>,
+    /// Each row's zero point as the tiles see it and, if it is needed, the sum of its elements less that.
+    terms: Vec<[i32; 2]>,
 }
 
 #[cfg(test)]

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::{Attr, Call, DType, Dim, Node, Result, TensorRef, bf16, ensure, f16};
 
 use super::rule::Inputs;
 use crate::elementwise::narrow;
+use crate::simd::{Level, dispatch};
 use crate::support::shape::{self, Dims, PerAxis};
 
 /// The most elements of a run.

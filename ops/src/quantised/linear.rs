@@ -1,6 +1,5 @@
 //! `QuantizeLinear` and `DequantizeLinear`, in ONNX's spelling and in Microsoft's.
 
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::{Attr, Call, DType, Node, Operator, Port, Result, bf16, ensure, f16};
 
 use super::SCALES;
@@ -9,6 +8,7 @@ use super::round::Range;
 use super::rule::{self, Facts, Inputs, Rule};
 use crate::elementwise::cast::onnx_type;
 use crate::elementwise::narrow::{self, Rounding};
+use crate::simd::{Level, dispatch};
 use crate::support::cpu::Cpu;
 use crate::support::number::Exact;
 use crate::support::shape::Dims;

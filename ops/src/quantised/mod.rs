@@ -16,6 +16,7 @@ mod groups;
 mod linear;
 mod matmul;
 mod nbits;
+mod nibbles;
 mod packed;
 mod pool;
 mod product;

@@ -1,6 +1,5 @@
 //! `MatMulNBits`.
 
-use fearless_simd::Level;
 use opweave_plugin::{
     Array, Attr, Call, DType, Dim, Error, Example, Node, Operator, Port, Result, ensure,
 };
@@ -10,6 +9,7 @@ use super::blocks::{Blocks, Layout, Zeros};
 use super::groups::{Elements, size_attr};
 use super::packed::{self, Packed, Recipe};
 use super::rule::{self, Facts, Inputs, Rule};
+use crate::simd::Level;
 use crate::support::cpu::Cpu;
 use crate::support::shape::{self, Dims};
 use crate::support::{microsoft, wide};
@@ -28,7 +28,7 @@ pub(super) fn operator() -> Operator {
     let zeros = "For each column, its zero points: floats, or packed like `B` into whole bytes. \
                  Without it, the middle of the range.";
     let order = "For each of K rows, the block whose scale and zero point it takes.";
-    let accuracy = "How coarsely `A` may be rounded. It never is.";
+    let accuracy = "With 4, and weights of 4 bits, each block of `A` is rounded to 8 bits first.";
     let int = |name, doc| Attr::new::<i64>(name).doc(doc);
     let example = Example::new().attr("K", 2).attr("N", 1).attr("block_size", 16);
     let example = example.input([[1.0_f32, 2.0]]).input(Array::new([1, 1, 8], [0xa9_u8; 8]));
@@ -89,6 +89,7 @@ pub(super) struct PackedBlocks {
 
 struct NBits {
     layout: Layout,
+    may_round: bool,
     packed: PackedBlocks,
 }
 
@@ -101,7 +102,8 @@ impl NBits {
                 "weights that are prepacked for CUDA are not supported",
             ));
         }
-        Ok(Self { layout: layout(node, bits)?, packed: PackedBlocks::default() })
+        let may_round = node.attr::<i64>("accuracy_level")? == 4;
+        Ok(Self { layout: layout(node, bits)?, may_round, packed: PackedBlocks::default() })
     }
 
     /// The bytes of a column's packed zero points.
@@ -206,7 +208,11 @@ impl Rule for NBits {
                 out.iter_mut().zip(bias).for_each(|(out, &bias)| *out = bias);
                 return Ok(());
             }
-            self.matrix(call)?.multiply(Cpu::of(call), wide::input(call, 0)?, bias, out)
+            let (cpu, a, matrix) = (Cpu::of(call), wide::input(call, 0)?, self.matrix(call)?);
+            match self.may_round && matrix.suits_bytes() {
+                true => matrix.multiply_as_bytes(cpu, a, bias, out),
+                false => matrix.multiply(cpu, a, bias, out),
+            }
         })
     }
 }

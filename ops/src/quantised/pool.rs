@@ -3,10 +3,11 @@
 use opweave_plugin::{Attr, Call, DType, Dim, Example, Node, Operator, Result, ensure};
 
 use super::bytes;
-use super::conv::{channels_first, channels_last_attr, signal, with_channels_first};
+use super::conv::{channels_last_attr, signal};
 use super::convolve::{transpose, transpose_into};
 use super::elementwise::{check_one_operand, one_operand, parameters};
 use super::rule::{self, Affine, Facts, Inputs, Rule};
+use crate::spatial::channels_last::{channels_first, with_channels_first};
 use crate::spatial::pooling;
 use crate::spatial::window::{self, Window};
 use crate::support::cpu::Cpu;

@@ -107,7 +107,7 @@ impl IntegerProduct {
         let (cpu, inputs) = (Cpu::of(call), Inputs::of_call(call));
         let ports = self.ports(&inputs);
         let [a, b] = self.operands(&inputs).map(|shape| shape::sizes(&shape.unwrap_or_default()));
-        let (Product { m, k, n, batch }, _) = Product::new(&a?, &b?)?;
+        let (Product { m, k, n, batch, .. }, _) = Product::new(&a?, &b?)?;
         let (a, mut ending) = self.left(call, ports, ports.ending(call, dtype, self.has_relu)?)?;
         if ending.bias.len() > 1 && (ending.bias.len() != n || m == n) {
             let steps = shape::broadcast_steps::<2>(call.shape(ports.bias)?);

@@ -1,8 +1,9 @@
 //! Rounding floats to small integers.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{DType, Result};
 
+use crate::simd::math::ROUND;
+use crate::simd::{Floats, Ints, Simd, dispatch};
 use crate::support::cpu::Cpu;
 
 /// The integers that a type holds.
@@ -40,11 +41,15 @@ impl Range {
     /// low 16 bits of the result count.
     #[inline(always)]
     pub(super) fn round(self, x: f32, zero: f32) -> u32 {
-        /// Adding this rounds to an integer, which lands in the low bits.
-        const ROUND: f32 = 1.5 * (1 << 23) as f32;
         let (low, high) = (self.low - zero, self.high - zero);
         let raised = if x > low { x } else { low };
         ((if raised < high { raised } else { high }) + ROUND + zero).to_bits()
+    }
+
+    /// The same for each lane.
+    #[inline(always)]
+    pub(super) fn round_lanes<S: Simd>(self, x: Floats<S>, zero: f32) -> Ints<S> {
+        (x.max(self.low - zero).min(self.high - zero) + ROUND).bits() + zero as i32
     }
 }
 
@@ -52,27 +57,19 @@ impl Range {
 /// the scale and the zero point.
 pub(crate) fn quantise(cpu: Cpu<'_>, from: &[f32], to: &mut [u8]) -> Result<(f32, u8)> {
     let level = cpu.level;
-    let (mut least, mut most) = ([0.0_f32; 16], [0.0_f32; 16]);
-    dispatch!(level, _ => {
-        let (whole, rest) = from.as_chunks::<16>();
-        let mut last = [0.0; 16];
-        last[..rest.len()].copy_from_slice(rest);
-        for lanes in whole.iter().chain([&last]) {
-            for ((least, most), &x) in least.iter_mut().zip(&mut most).zip(lanes) {
-                *least = if x < *least { x } else { *least };
-                *most = if x > *most { x } else { *most };
-            }
+    let (least, most) = dispatch!(level, simd => {
+        let (mut least, mut most) = (Floats::splat(simd, 0.0), Floats::splat(simd, 0.0));
+        for from in from.chunks(simd.lanes()) {
+            let x = Floats::load(simd, from);
+            (least, most) = (x.min(least), x.max(most));
         }
+        (-(-least).greatest(), most.greatest())
     });
-    let (least, most) =
-        (least.into_iter().fold(0.0, f32::min), most.into_iter().fold(0.0, f32::max));
     let scale = if most == least { 1.0 } else { (most - least) / 255.0 };
     let zero = Range::U8.round(-least / scale, 0.0) as u8;
     cpu.split(to, 64, 4, &|start, to| {
-        dispatch!(level, _ => {
-            for (to, x) in to.iter_mut().zip(&from[start..]) {
-                *to = Range::U8.round(x / scale, zero.into()) as u8;
-            }
+        dispatch!(level, simd => for (to, from) in to.chunks_mut(simd.lanes()).zip(from[start..].chunks(simd.lanes())) {
+            Range::U8.round_lanes(Floats::load(simd, from) / scale, zero.into()).store_bytes(to);
         });
         Ok(())
     })?;

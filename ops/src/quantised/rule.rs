@@ -5,6 +5,7 @@ use opweave_plugin::{Call, DType, Dim, Node, Operator, Result, ensure};
 use smallvec::SmallVec;
 
 use super::round::Range;
+use crate::simd::{Floats, Ints, Simd};
 use crate::support::shape::{self, Dims};
 use crate::support::wide;
 
@@ -177,6 +178,14 @@ impl Affine {
     #[inline(always)]
     pub(super) fn decode(self, byte: u8) -> f32 {
         self.steps(byte) * self.scale
+    }
+
+    /// The same for as many bytes as a vector has lanes.
+    #[inline(always)]
+    pub(super) fn decode_lanes<S: Simd>(self, simd: S, bytes: &[u8]) -> Floats<S> {
+        let flip = if self.range.low < 0.0 { 0x80 } else { 0 };
+        ((Ints::load_bytes(simd, bytes) ^ flip).to_floats() - (self.zero - self.range.low))
+            * self.scale
     }
 
     #[inline(always)]

@@ -4,16 +4,19 @@
 //! rows, which holds the four `i8` of each column side by side, as dot-product instructions take
 //! them. A last line holds the sum of each column as an `i32`. Missing rows and columns are zeros.
 
-use fearless_simd::{Level, dispatch};
+use std::array;
+
+use super::ending::STRIP;
+use crate::simd::{Dot, Ints, Level, Simd, dispatch_dot, prefetch};
 
 /// The columns of a panel.
 pub(super) const PANEL: usize = 16;
-/// The most rows of a tile. More would need all the registers of AVX2 for their sums.
-pub(super) const MAX_ROWS: usize = 4;
+/// A multiple of the rows of a tile at every level.
+pub(super) const WHOLE_TILES: usize = 12;
 
 pub(super) type Line = [u8; 4 * PANEL];
-/// Four `u8` of the left operand as 16-bit halves: the first and third, then the second and fourth.
-pub(super) type Quad = [u32; 2];
+/// Four bytes of the left operand, or [a part](Dot::PARTS) of them.
+pub(super) type Word = [u8; 4];
 
 /// The bytes of a packed `k` by `n` matrix.
 pub(super) fn packed_len(k: usize, n: usize) -> usize {
@@ -33,13 +36,19 @@ pub(super) fn pack(
     packed.fill(0);
     let panels = packed.as_chunks_mut::<{ 4 * PANEL }>().0.chunks_exact_mut(quads + 1);
     for (first, panel) in (0..n).step_by(PANEL).zip(panels) {
-        let mut sums = [0_i32; PANEL];
-        for i in 0..k {
-            let (start, line) = (row(i) + first * column_step, &mut panel[i / 4]);
-            for (j, sum) in sums.iter_mut().enumerate().take(n - first) {
-                let weight = from[start + j * column_step] ^ flip;
-                line[4 * j + i % 4] = weight;
-                *sum = sum.wrapping_add(weight.cast_signed().into());
+        let (mut sums, columns) = ([0_i32; PANEL], PANEL.min(n - first));
+        for (quad, line) in panel[..quads].iter_mut().enumerate() {
+            for i in 4 * quad..k.min(4 * quad + 4) {
+                let from = &from[row(i) + first * column_step..][..(columns - 1) * column_step + 1];
+                for (to, from) in
+                    line.as_chunks_mut::<4>().0.iter_mut().zip(from.iter().step_by(column_step))
+                {
+                    to[i % 4] = from ^ flip;
+                }
+            }
+            for (sum, quad) in sums.iter_mut().zip(line.as_chunks::<4>().0) {
+                *sum = sum
+                    .wrapping_add(quad.iter().map(|weight| i32::from(weight.cast_signed())).sum());
             }
         }
         panel[quads].copy_from_slice(sums.map(i32::to_ne_bytes).as_flattened());
@@ -52,89 +61,131 @@ pub(super) fn column_sums(line: &Line) -> [i32; PANEL] {
     std::array::from_fn(|j| i32::from_ne_bytes(line.as_chunks().0[j]))
 }
 
-/// Widens a row, with `flip` applied to each byte, and returns its sum.
-pub(super) fn widen(level: Level, row: &[u8], flip: u8, quads: &mut [Quad]) -> i32 {
-    let flip = u32::from_ne_bytes([flip; 4]);
-    dispatch!(level, _ => {
-        let mut sum = 0_u32;
-        for (quad, &bytes) in quads.iter_mut().zip(row.as_chunks().0) {
-            let word = u32::from_le_bytes(bytes) ^ flip;
-            *quad = [word & 0x00ff_00ff, word >> 8 & 0x00ff_00ff];
-            let pairs = quad[0] + quad[1];
-            sum = sum.wrapping_add((pairs & 0xffff) + (pairs >> 16));
-        }
-        sum.cast_signed()
-    })
+/// Whether the level's left operand is `i8`, and the words that it has for each quad.
+pub(super) fn left_format(level: Level) -> (bool, usize) {
+    fn format<D: Dot>(_: D) -> (bool, usize) {
+        (D::IS_SIGNED, D::PARTS)
+    }
+    dispatch_dot!(level, dot => format(dot))
 }
 
-/// Multiplies `sums.len()` rows, at most [`MAX_ROWS`], by the quads of a panel. The sums are exact
-/// until they wrap.
-pub(super) fn multiply(level: Level, rows: &[Quad], panel: &[Line], sums: &mut [[i32; PANEL]]) {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = level.as_avx2() {
-        return match sums.len() {
-            1 => avx2::multiply::<1>(avx2, rows, panel, sums),
-            2 => avx2::multiply::<2>(avx2, rows, panel, sums),
-            3 => avx2::multiply::<3>(avx2, rows, panel, sums),
-            _ => avx2::multiply::<MAX_ROWS>(avx2, rows, panel, sums),
-        };
-    }
-    let _ = level;
-    for (index, sums) in sums.iter_mut().enumerate() {
-        *sums = [0; PANEL];
-        for (&[even, odd], line) in rows[index * panel.len()..].iter().zip(panel) {
-            let a = [even, odd, even >> 16, odd >> 16].map(|half| half as i16);
-            for (sum, b) in sums.iter_mut().zip(line.as_chunks::<4>().0) {
-                let product = |i: usize| i32::from(a[i] * i16::from(b[i].cast_signed()));
-                *sum = sum.wrapping_add(product(0) + product(1) + product(2) + product(3));
+/// Sets the sums of each row of `left` with at most a strip of `panels`, which have `quads` each.
+/// They are exact until they wrap. Meanwhile it brings `ahead` into the cache.
+pub(super) fn multiply(
+    level: Level,
+    left: &[Word],
+    quads: usize,
+    [panels, ahead]: [&[Line]; 2],
+    sums: &mut [[i32; STRIP]],
+) {
+    dispatch_dot!(level, dot => each_tile(dot, left, quads, [panels, ahead], sums));
+}
+
+#[inline(always)]
+fn each_tile<D: Dot>(
+    dot: D,
+    left: &[Word],
+    quads: usize,
+    [panels, ahead]: [&[Line]; 2],
+    sums: &mut [[i32; STRIP]],
+) {
+    let (count, height) = (panels.len() / (quads + 1), if D::S::REGISTERS < 32 { 4 } else { 6 });
+    let (mut first, widest) = (0, if D::S::LANES < PANEL { 1 } else { 4 });
+    let passes = count.div_ceil(widest) * sums.len().div_ceil(height);
+    let mut ahead = (ahead.as_ptr(), size_of_val(ahead).div_ceil((passes * quads).max(1)));
+    while first < count {
+        let width = 1 << widest.min(count - first).ilog2();
+        for (index, sums) in sums.chunks_mut(height).enumerate() {
+            let (left, panels) =
+                (&left[index * height * quads * D::PARTS..], &panels[first * (quads + 1)..]);
+            let tile = Tile { left, quads, panels, column: first * PANEL, ahead };
+            match width {
+                _ if const { D::S::LANES == 4 } => tile.with_height::<D, 4>(dot, sums),
+                _ if const { D::S::LANES == 8 } => tile.with_height::<D, 2>(dot, sums),
+                1 => tile.with_height::<D, 1>(dot, sums),
+                2 => tile.with_height::<D, 2>(dot, sums),
+                _ => tile.with_height::<D, 4>(dot, sums),
             }
+            ahead.0 = ahead.0.wrapping_byte_add(ahead.1 * quads);
         }
+        first += width;
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::*;
+struct Tile<'a> {
+    left: &'a [Word],
+    quads: usize,
+    panels: &'a [Line],
+    /// The first of its columns within the strip.
+    column: usize,
+    /// Memory to bring into the cache, and how many bytes of it for each quad.
+    ahead: (*const Line, usize),
+}
 
-    use super::{Line, PANEL, Quad};
+impl Tile<'_> {
+    #[inline(always)]
+    fn with_height<D: Dot, const VECTORS: usize>(&self, dot: D, sums: &mut [[i32; STRIP]]) {
+        match sums.len() {
+            1 => self.compute::<D, 1, VECTORS>(dot, sums),
+            2 => self.compute::<D, 2, VECTORS>(dot, sums),
+            3 => self.compute::<D, 3, VECTORS>(dot, sums),
+            4 => self.compute::<D, 4, VECTORS>(dot, sums),
+            _ if const { D::S::REGISTERS < 32 } => unreachable!(),
+            5 => self.compute::<D, 5, VECTORS>(dot, sums),
+            _ => self.compute::<D, 6, VECTORS>(dot, sums),
+        }
+    }
 
-    fearless_simd::kernel!(
-        /// Widens the weights to 16 bits, since the 8-bit multiply-add saturates.
-        #[inline(never)]
-        pub(super) fn multiply<const ROWS: usize>(
-            _avx2: Avx2,
-            rows: &[Quad],
-            panel: &[Line],
-            out: &mut [[i32; PANEL]],
-        ) {
-            let rows: [_; ROWS] =
-                std::array::from_fn(|row| &rows[row * panel.len()..][..panel.len()]);
-            let mut sums = [[_mm256_setzero_si256(); 2]; ROWS];
-            for (at, line) in panel.iter().enumerate() {
-                // SAFETY: a line has the size of two vectors, and any bytes are a vector.
-                let line = unsafe { line.as_ptr().cast::<[__m256i; 2]>().read_unaligned() };
-                for half in [0, 1] {
-                    let [left, right] = match half {
-                        0 => [_mm256_slli_epi16::<8>(line[0]), _mm256_slli_epi16::<8>(line[1])],
-                        _ => line,
-                    };
-                    let (left, right) =
-                        (_mm256_srai_epi16::<8>(left), _mm256_srai_epi16::<8>(right));
-                    for row in 0..ROWS {
-                        // SAFETY: each row has as many quads as the panel.
-                        let quad = unsafe { rows[row].get_unchecked(at) };
-                        let a = _mm256_set1_epi32(quad[half].cast_signed());
-                        sums[row] = [
-                            _mm256_add_epi32(sums[row][0], _mm256_madd_epi16(a, left)),
-                            _mm256_add_epi32(sums[row][1], _mm256_madd_epi16(a, right)),
-                        ];
+    /// A function of its own, so that the loop has every register to itself.
+    #[inline(never)]
+    fn compute<D: Dot, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        dot: D,
+        out: &mut [[i32; STRIP]],
+    ) {
+        let (&Self { left, quads, panels, ahead: (ahead, step), .. }, simd, lanes) =
+            (self, dot.simd(), D::S::LANES);
+        assert!(
+            left.len() >= ROWS * quads * D::PARTS
+                && panels.len() >= (VECTORS * lanes).div_ceil(PANEL) * (quads + 1)
+        );
+        let rows: [_; ROWS] =
+            array::from_fn(|row| left.as_ptr().cast::<i32>().wrapping_add(row * quads * D::PARTS));
+        let columns: [_; VECTORS] = array::from_fn(|vector| {
+            let panel = panels.as_ptr().wrapping_add(vector * lanes / PANEL * (quads + 1));
+            panel.cast::<i32>().wrapping_add(vector * lanes % PANEL)
+        });
+        dot.vectorize(
+            #[inline(always)]
+            || {
+                let mut sums = [[Ints::splat(simd, 0); VECTORS]; ROWS];
+                for quad in 0..quads {
+                    prefetch(ahead.wrapping_byte_add(quad * step));
+                    for part in 0..D::PARTS {
+                        let mut right = sums[0];
+                        for (right, column) in right.iter_mut().zip(columns) {
+                            // SAFETY: the assertion.
+                            *right = dot
+                                .part(unsafe { Ints::read(simd, column.add(quad * PANEL)) }, part);
+                        }
+                        for (sums, row) in sums.iter_mut().zip(rows) {
+                            // SAFETY: the assertion.
+                            let left = Ints::splat(simd, unsafe {
+                                row.add(quad * D::PARTS + part).read_unaligned()
+                            });
+                            for (sum, &right) in sums.iter_mut().zip(&right) {
+                                *sum = dot.dot(*sum, left, right);
+                            }
+                        }
                     }
                 }
-            }
-            for (out, sums) in out.iter_mut().zip(sums) {
-                // SAFETY: the sizes are equal, and any bytes are integers.
-                *out = unsafe { std::mem::transmute::<[__m256i; 2], [i32; PANEL]>(sums) };
-            }
-        }
-    );
+                for (sums, out) in sums.iter().zip(&mut out[..ROWS]) {
+                    let out = &mut out[self.column..][..VECTORS * lanes];
+                    for (vector, sum) in sums.iter().enumerate() {
+                        sum.store(&mut out[vector * lanes..]);
+                    }
+                }
+            },
+        );
+    }
 }

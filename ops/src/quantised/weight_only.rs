@@ -1,6 +1,5 @@
 //! The fused product of floats with a matrix that `DequantizeLinear` would make.
 
-use fearless_simd::Level;
 use opweave_plugin::{Attr, Call, DType, Dim, Example, Node, Operator, Port, Result, ensure};
 
 use super::SCALES;
@@ -12,6 +11,7 @@ use super::packed::{self, Packed, Recipe};
 use super::round::Range;
 use super::rule::{self, Facts, Inputs, Rule};
 use crate::fused::private;
+use crate::simd::Level;
 use crate::support::cpu::Cpu;
 use crate::support::{shape, wide};
 

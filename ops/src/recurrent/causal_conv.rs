@@ -1,12 +1,12 @@
 //! `CausalConvWithState`, of the standard and of `com.microsoft`.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{
     Attr, Call, DType, Dim, Example, Kernel, Node, Operator, Port, Result, ensure,
 };
 
 use crate::fused::epilogue::Activation;
 use crate::fused::function;
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::inputs::{ANY, Inputs, positive, refuse_if, sample, sizes, times};
 use crate::support::shape::{self, Dims};

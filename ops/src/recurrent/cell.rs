@@ -1,10 +1,10 @@
 //! The formulas of one step.
 
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::{Node, Result, ensure};
 
 use crate::fused::epilogue::Activation;
 use crate::fused::function;
+use crate::simd::{Level, dispatch};
 use crate::support::number::Number;
 use crate::support::staged::add;
 

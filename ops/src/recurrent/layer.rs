@@ -6,6 +6,7 @@ use opweave_plugin::{
 
 use super::cell::{Cell, Kind};
 use super::unroll::{self, Weights};
+use crate::linalg::product::Pass;
 use crate::linalg::stack::Stack;
 use crate::support::inputs::{ANY, Inputs, infer_outputs, sample, times};
 use crate::support::staged::SINGLES;
@@ -183,8 +184,10 @@ impl Kernel for FloatLayer {
         let extents = self.layer.extents(Inputs::Call(call))?;
         let [w, r] = [self.stacks[0].panels(call)?, self.stacks[1].panels(call)?];
         let weights = Weights {
-            input: &|cpu, direction, x, out| w.multiply(cpu, [direction, 0], x, out),
-            state: &|cpu, part, state, out| r.multiply(cpu, part, state, out),
+            input: &|cpu, direction, x, out| w.multiply(cpu, [direction, 0], Pass::Once, x, out),
+            state: &|cpu, (part, step), state, out| {
+                r.multiply(cpu, part, [Pass::Forwards, Pass::Backwards][step % 2], state, out)
+            },
         };
         unroll::run(call, &self.layer, &extents, weights)
     }

@@ -1,15 +1,15 @@
 //! `LinearAttention`, of the standard and of `com.microsoft`.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{
     Attr, Call, DType, Dim, Example, Kernel, Node, Operator, Port, Result, ensure,
 };
 
-use crate::linalg::gemm::Output;
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::inputs::{
     ANY, Inputs, infer_outputs, per_head, positive, refuse_if, sample, sizes, times,
 };
+use crate::support::parts::Parts;
 use crate::support::staged::{SINGLES, Staged};
 use crate::support::{choice, microsoft, onnx, shape, wide};
 
@@ -180,7 +180,7 @@ impl Kernel for Linear {
             let beta = self.corrects.then(|| Columns::new(call, BETA, 1)).transpose()?;
             let scale = if self.scale == 0.0 { (depth as f32).sqrt().recip() } else { self.scale };
             let (core, level, out, results) =
-                (cpu.core(), cpu.level, &Output::new(y.data), self.heads.max(states));
+                (cpu.core(), cpu.level, &Parts::new(y.data), self.heads.max(states));
 
             let advance = |index: usize, matrix: &mut [f32], update: &mut [f32]| {
                 let (sample, head) = (index / states, index % states);

@@ -118,7 +118,7 @@ impl Kernel for Quantised {
             input: &|cpu, direction, x, out| {
                 w.multiply(cpu, direction, x, cpu.scratch(x.len())?, out)
             },
-            state: &|cpu, [direction, _], state, out| {
+            state: &|cpu, ([direction, _], _), state, out| {
                 let mut room = rooms[direction].lock().expect("each direction has its own");
                 r.multiply(cpu, direction, state, &mut room, out)
             },

@@ -21,8 +21,9 @@ pub(super) struct Weights<'a> {
     /// Selected by the direction.
     pub(super) input: &'a Multiply<'a, usize>,
     /// Selected by the direction and a part, which is 1 for a GRU's last gate and otherwise 0. It
-    /// must not ask for working memory.
-    pub(super) state: &'a Multiply<'a, [usize; 2]>,
+    /// must not ask for working memory. It is also told the step, so that it can take weights that
+    /// overflow the cache forwards and backwards in turn.
+    pub(super) state: &'a Multiply<'a, ([usize; 2], usize)>,
 }
 
 pub(super) fn run(
@@ -162,7 +163,7 @@ impl Job<'_> {
             });
             (self.weights.state)(
                 cpu,
-                [direction, 0],
+                ([direction, 0], step),
                 state,
                 &mut recurrent[..batch * first_width],
             )?;
@@ -179,7 +180,12 @@ impl Job<'_> {
                 }
             }
             if kind == Kind::Gru {
-                (self.weights.state)(cpu, [direction, 1], other, &mut recurrent[..batch * units])?;
+                (self.weights.state)(
+                    cpu,
+                    ([direction, 1], step),
+                    other,
+                    &mut recurrent[..batch * units],
+                )?;
                 for (_, row, own) in active.clone() {
                     let recurrent = &mut recurrent[own.clone()];
                     add(recurrent, biases[2]);

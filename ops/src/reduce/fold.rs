@@ -1,8 +1,8 @@
 //! The loops that reduce a tensor along any set of axes.
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Error, Result};
 
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 use crate::support::shape::{AxisSet, strides};
@@ -10,6 +10,10 @@ use crate::support::walk::{Axis, Walk};
 
 /// Independent partial results, enough to fill the vector units. They also shrink rounding errors.
 const LANES: usize = 32;
+/// Starting afresh after this many terms keeps a long sum from outgrowing them.
+const AFRESH: usize = 256;
+/// The most columns that are reduced side by side.
+const COLUMNS: usize = 256;
 
 /// A way to make one number of many, in any order. By default it is their sum.
 pub(super) trait Fold: 'static {
@@ -118,10 +122,25 @@ fn accumulate<F: Fold>(groups: &Groups, input: &[f32], start: usize, totals: &mu
                         F::combine(*total, fold_row::<F>(&input[i * kept_step..][..run.len()]));
                 }
             } else {
-                for i in 0..run.len() {
-                    add_terms::<F>(totals, &input[i * reduced_step..]);
+                for (first, totals) in (0..).step_by(COLUMNS).zip(totals.chunks_mut(COLUMNS)) {
+                    fold_columns::<F>(totals, &input[first..], run.len(), reduced_step);
                 }
             }
+        }
+    }
+}
+
+/// Combines at most [`COLUMNS`] totals with the columns of rows that lie `step` apart.
+#[inline(always)]
+fn fold_columns<F: Fold>(totals: &mut [f32], input: &[f32], rows: usize, step: usize) {
+    let lanes = &mut [F::start(); COLUMNS][..totals.len()];
+    for first in (0..rows).step_by(AFRESH) {
+        lanes.fill(F::start());
+        for row in first..rows.min(first + AFRESH) {
+            add_terms::<F>(lanes, &input[row * step..]);
+        }
+        for (total, &lane) in totals.iter_mut().zip(&*lanes) {
+            *total = F::combine(*total, lane);
         }
     }
 }
@@ -137,8 +156,7 @@ fn add_terms<F: Fold>(totals: &mut [f32], row: &[f32]) {
 fn fold_row<F: Fold>(row: &[f32]) -> f32 {
     let (chunks, rest) = row.as_chunks::<LANES>();
     let mut total = F::start();
-    // Starting afresh now and then keeps a long sum from outgrowing its terms.
-    for chunks in chunks.chunks(256) {
+    for chunks in chunks.chunks(AFRESH) {
         let mut lanes = [F::start(); LANES];
         for chunk in chunks {
             add_terms::<F>(&mut lanes, chunk);

@@ -1,11 +1,9 @@
 //! The loops of the softmax and, with `LOG`, of its logarithm. They work in place, on blocks of `size` rows of `width` elements,
 //! and normalise each column of each block.
 
-use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
-
+use crate::simd::math::{exp_of_negative, ln};
+use crate::simd::{Floats, Level, Simd, dispatch};
 use crate::support::number::{Convert, Number};
-use crate::support::simd::{Floats, exp_of_negative, ln, load, store};
 
 /// Normalises whole blocks, given `size` and `width`, neither of which is 0.
 pub(crate) type Loop<T> = fn(Level, &mut [T], usize, usize);
@@ -48,23 +46,23 @@ pub(crate) fn vectorised<const LOG: bool>(
 /// One softmax, a vector of its elements at a time.
 #[inline(always)]
 fn contiguous<S: Simd, const LOG: bool>(simd: S, values: &mut [f32]) {
-    let lanes = Floats::<S>::LEN;
+    let lanes = S::LANES;
     let (whole, rest) = values.split_at_mut(values.len() - values.len() % lanes);
-    let mut max = Floats::<S>::splat(simd, f32::NEG_INFINITY);
+    let mut max = Floats::splat(simd, f32::NEG_INFINITY);
     for chunk in whole.chunks_exact(lanes) {
-        max = max.max(Floats::<S>::from_slice(simd, chunk));
+        max = max.max(Floats::load(simd, chunk));
     }
     // A NaN may be lost here, but it reaches every result through the sum.
-    let max = rest.iter().copied().fold(max.reduce_max(), f32::max);
+    let max = max.max(Floats::load_or(simd, rest, f32::NEG_INFINITY)).greatest();
 
-    let mut sum = Floats::<S>::splat(simd, 0.0);
+    let mut sum = Floats::splat(simd, 0.0);
     for chunk in whole.chunks_exact_mut(lanes) {
-        sum += exponentiate::<S, LOG>(simd, chunk, max.simd_into(simd));
+        sum += exponentiate::<S, LOG>(simd, chunk, sum.like(max));
     }
     if !rest.is_empty() {
-        sum += exponentiate::<S, LOG>(simd, rest, max.simd_into(simd));
+        sum += exponentiate::<S, LOG>(simd, rest, sum.like(max));
     }
-    let sum = sum.reduce_sum();
+    let sum = sum.sum();
     let by = if LOG { sum.ln() } else { sum.recip() };
     for value in values {
         *value = if LOG { *value - by } else { *value * by };
@@ -74,19 +72,19 @@ fn contiguous<S: Simd, const LOG: bool>(simd: S, values: &mut [f32]) {
 /// One softmax in each lane.
 #[inline(always)]
 fn side_by_side<S: Simd, const LOG: bool>(simd: S, block: &mut [f32], width: usize) {
-    for first in (0..width).step_by(Floats::<S>::LEN) {
-        let mut max = Floats::<S>::splat(simd, f32::NEG_INFINITY);
+    for first in (0..width).step_by(S::LANES) {
+        let mut max = Floats::splat(simd, f32::NEG_INFINITY);
         for row in block.chunks_exact(width) {
-            max = max.max(load(simd, &row[first..], 0.0));
+            max = max.max(Floats::load(simd, &row[first..]));
         }
-        let mut sum = Floats::<S>::splat(simd, 0.0);
+        let mut sum = Floats::splat(simd, 0.0);
         for row in block.chunks_exact_mut(width) {
             sum += exponentiate::<S, LOG>(simd, &mut row[first..], max);
         }
-        let by = if LOG { ln::<S>(sum) } else { sum.recip() };
+        let by = if LOG { ln(sum) } else { sum.like(1.0) / sum };
         for row in block.chunks_exact_mut(width) {
-            let values = load(simd, &row[first..], 0.0);
-            store::<S>(if LOG { values - by } else { values * by }, &mut row[first..]);
+            let values = Floats::load(simd, &row[first..]);
+            (if LOG { values - by } else { values * by }).store(&mut row[first..]);
         }
     }
 }
@@ -99,9 +97,9 @@ fn exponentiate<S: Simd, const LOG: bool>(
     values: &mut [f32],
     max: Floats<S>,
 ) -> Floats<S> {
-    let exponents = load(simd, values, f32::NEG_INFINITY) - max;
-    let powers = exp_of_negative::<S>(exponents);
-    store::<S>(if LOG { exponents } else { powers }, values);
+    let exponents = Floats::load_or(simd, values, f32::NEG_INFINITY) - max;
+    let powers = exp_of_negative(exponents);
+    (if LOG { exponents } else { powers }).store(values);
     powers
 }
 

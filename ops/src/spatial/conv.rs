@@ -1,18 +1,13 @@
 //! `Conv`.
 
-use fearless_simd::Level;
-use opweave_plugin::{
-    Attr, Block, Call, DType, Dim, Kernel, Node, Operator, Port, Result, Shared, ensure,
-};
+use opweave_plugin::{Attr, Call, DType, Dim, Kernel, Node, Operator, Port, Result, ensure};
 
 use super::convolve::{Convolution, Epilogue};
+use super::cuda;
 use super::window::{self, Window};
-use super::winograd::outliers;
-use super::{cuda, winograd};
 use crate::fused;
 use crate::fused::epilogue::{self, Activation, Ending};
 use crate::linalg::cuda::epilogue::Activation as CudaActivation;
-use crate::linalg::operand::{self, Left};
 use crate::support::cpu::Cpu;
 use crate::support::number::{FLOATS, Number};
 use crate::support::shape::{self, Dims, Sizes};
@@ -28,26 +23,25 @@ pub(super) fn operator() -> Operator {
     declare(onnx("Conv", doc), WEIGHTS, FLOATS)
         .uses_every_thread()
         .infer(infer)
-        .cpu(|node| Conv::new(node, false, None))
+        .cpu(|node| Conv::new(node, None))
         .cuda(|node| cuda::Conv::new(node, CudaActivation::default()))
 }
 
 /// The same with an epilogue.
 pub(crate) fn fused() -> Operator {
-    let doc = "Convolves, scales, adds a bias and a residual, and activates.";
-    epilogue::declare(declare(fused::private("Conv", doc), WEIGHTS, &[DType::F32]))
+    declare_fused("Conv", "Convolves, scales, adds a bias and a residual, and activates.", WEIGHTS)
+        .infer(infer)
+        .cpu(|node| Conv::new(node, epilogue::activation(node)?))
+        .cuda(|node| cuda::Conv::new(node, CudaActivation::new(node)?))
+}
+
+/// Declares a private operator with an epilogue.
+pub(super) fn declare_fused(name: &str, doc: &str, weights: &str) -> Operator {
+    epilogue::declare(declare(fused::private(name, doc), weights, &[DType::F32]))
         .uses_every_thread()
         .input(
             fused::port("scale", "A factor for each filter, before its bias.").rank(1).optional(),
         )
-        .attr(
-            Attr::new::<bool>("winograd")
-                .doc("Whether to use that method where it suits.")
-                .default(false),
-        )
-        .infer(infer)
-        .cpu(|node| Conv::new(node, node.attr("winograd")?, epilogue::activation(node)?))
-        .cuda(|node| cuda::Conv::new(node, CudaActivation::new(node)?))
 }
 
 /// Completes an operator whose next input is a residual, and which names its own activation.
@@ -57,7 +51,7 @@ pub(crate) fn activated(
     activation: fn(&Node<'_>) -> Result<Option<Activation>>,
 ) -> Operator {
     let operator = declare(operator, WEIGHTS, types).uses_every_thread().infer(infer);
-    operator.cpu(move |node| Conv::new(node, false, activation(node)?))
+    operator.cpu(move |node| Conv::new(node, activation(node)?))
 }
 
 /// Declares the ports and attributes that `ConvTranspose` has too.
@@ -145,98 +139,14 @@ pub(super) fn check_channels(
     Ok(())
 }
 
-/// How `f32` is convolved. It depends on the weights' shape alone, so they can be packed early.
-#[derive(Clone, Copy)]
-enum Method {
-    Direct,
-    Product { filters: usize, depth: usize },
-    Winograd { filters: usize, depth: usize },
-}
-
-impl Method {
-    fn new(Filters { window, groups }: &Filters, weights: &[usize], allows_winograd: bool) -> Self {
-        let Some((&all, filter)) = weights.split_first() else { return Self::Direct };
-        let (filters, depth) = (all / groups, filter.iter().product());
-        if allows_winograd && *groups == 1 && window.is_dense() && winograd::suits(weights) {
-            Self::Winograd { filters, depth }
-        } else if filters > 2 && depth > 0 && all % groups == 0 {
-            Self::Product { filters, depth }
-        } else {
-            Self::Direct
-        }
-    }
-}
-
 struct Conv {
     filters: Filters,
-    /// Constant weights, in the order in which their method reads them.
-    packed: Option<Shared<Block<f32>>>,
-    /// For Winograd's method: the [gains](outliers::gains) of constant weights.
-    gains: Vec<f32>,
-    allows_winograd: bool,
     activation: Option<Activation>,
 }
 
 impl Conv {
-    fn new(node: &Node<'_>, allows_winograd: bool, activation: Option<Activation>) -> Result<Self> {
-        let (filters, level) = (Filters::new(node)?, Level::new());
-        let mut conv = Self { filters, packed: None, gains: vec![], allows_winograd, activation };
-        let Some(w) = node.input(1)?.value().filter(|w| w.dtype() == DType::F32) else {
-            return Ok(conv);
-        };
-        let (shape, w) = (w.shape(), w.data()?);
-        conv.packed = Some(match Method::new(&conv.filters, shape, allows_winograd) {
-            Method::Direct => return Ok(conv),
-            Method::Product { filters, depth } => {
-                node.shared_block(1, &format!("slabs of {filters} filters"), w.len(), |packed| {
-                    operand::pack_left(w, filters, depth, packed);
-                    Ok(())
-                })?
-            }
-            Method::Winograd { filters, depth } => {
-                conv.gains = outliers::gains(w, depth);
-                let len = operand::packed_len(level, w.len(), filters);
-                node.shared_block(1, "panels of filters", len, |packed| {
-                    operand::pack_transposed(level, w, depth, packed);
-                    Ok(())
-                })?
-            }
-        });
-        node.release_input(1)?;
-        Ok(conv)
-    }
-
-    fn convolve(
-        &self,
-        call: &Call<'_>,
-        conv: &Convolution,
-        epilogue: Epilogue<'_, f32>,
-        out: &mut [f32],
-    ) -> Result<()> {
-        let cpu = Cpu::of(call);
-        let (x, w) = (wide::input(call, 0)?, || wide::input(call, 1));
-        match (Method::new(&self.filters, call.shape(1)?, self.allows_winograd), &self.packed) {
-            (Method::Direct, _) => conv.direct(cpu, x, w()?, epilogue, out),
-            (Method::Product { .. }, Some(w)) => {
-                conv.by_product(cpu, x, Left::Packed(w), epilogue, out)
-            }
-            (Method::Product { .. }, None) => {
-                conv.by_product(cpu, x, Left::Plain(w()?), epilogue, out)
-            }
-            (Method::Winograd { .. }, Some(w)) => match outliers::any(cpu, conv, x, &self.gains)? {
-                true => conv.by_unpacking(cpu, x, w, epilogue, out),
-                false => conv.by_winograd(cpu, x, w, epilogue, out),
-            },
-            (Method::Winograd { filters, depth }, None) => {
-                if outliers::any(cpu, conv, x, &outliers::gains(w()?, depth))? {
-                    return conv.by_product(cpu, x, Left::Plain(w()?), epilogue, out);
-                }
-                let packed =
-                    call.scratch(operand::packed_len(cpu.level, filters * depth, filters))?;
-                operand::pack_transposed(cpu.level, w()?, depth, packed);
-                conv.by_winograd(cpu, x, packed, epilogue, out)
-            }
-        }
+    fn new(node: &Node<'_>, activation: Option<Activation>) -> Result<Self> {
+        Ok(Self { filters: Filters::new(node)?, activation })
     }
 }
 
@@ -246,7 +156,11 @@ impl Kernel for Conv {
         let (shape, conv) = self.filters.convolution(call)?;
         if dtype != DType::F64 {
             let epilogue = epilogue(call, Ending::of(call, &shape, &self.activation)?)?;
-            return wide::output(call, &shape, |out| self.convolve(call, &conv, epilogue, out));
+            let (x, w) = (wide::input(call, 0)?, wide::input(call, 1)?);
+            return wide::output(call, &shape, |out| match conv.filters > 2 && conv.channels > 0 {
+                true => conv.by_product(cpu, x, w, epilogue, out),
+                false => conv.direct(cpu, x, w, epilogue, out),
+            });
         }
         wide::output::<f64>(call, &shape, |out| {
             conv.direct(

@@ -17,15 +17,21 @@ use crate::support::walk::{Axis, Walk};
 use crate::support::wide::{self, with_float};
 use crate::support::{infer_shared_type, known_shape, onnx, run_dims, shared_type};
 
+pub(super) const WEIGHTS: &str =
+    "The weights: input channels, the filters of one group, and the kernel's axes.";
+
 pub(super) fn operator() -> Operator {
     let doc = "Spreads each element through filters: the transpose of `Conv` as a linear map.";
-    let weights = "The weights: input channels, the filters of one group, and the kernel's axes.";
-    let list = |name, doc| Attr::new::<Option<Vec<i64>>>(name).doc(doc);
-    conv::declare(onnx("ConvTranspose", doc), weights, FLOATS)
-        .attr(list("output_padding", "How much to add at the end of each spatial axis."))
-        .attr(list("output_shape", "The spatial sizes of the output, which then decide `pads`."))
+    declare_sizes(conv::declare(onnx("ConvTranspose", doc), WEIGHTS, FLOATS))
         .infer(infer)
         .cpu(ConvTranspose::new)
+}
+
+pub(super) fn declare_sizes(operator: Operator) -> Operator {
+    let list = |name, doc| Attr::new::<Option<Vec<i64>>>(name).doc(doc);
+    operator
+        .attr(list("output_padding", "How much to add at the end of each spatial axis."))
+        .attr(list("output_shape", "The spatial sizes of the output, which then decide `pads`."))
 }
 
 fn infer(node: &Node<'_>) -> Result<()> {
@@ -35,14 +41,14 @@ fn infer(node: &Node<'_>) -> Result<()> {
     node.infer_output(0, infer_shared_type(node)?, shape.as_deref())
 }
 
-struct ConvTranspose {
-    filters: Filters,
+pub(super) struct ConvTranspose {
+    pub(super) filters: Filters,
     extra: Option<Vec<usize>>,
     sizes: Option<Vec<usize>>,
 }
 
 impl ConvTranspose {
-    fn new(node: &Node<'_>) -> Result<Self> {
+    pub(super) fn new(node: &Node<'_>) -> Result<Self> {
         let [extra, sizes] =
             ["output_padding", "output_shape"].map(|name| window::optional_sizes(node, name, 0));
         Ok(Self { filters: Filters::new(node)?, extra: extra?, sizes: sizes? })
@@ -50,7 +56,12 @@ impl ConvTranspose {
 
     /// How the convolution whose transpose this is slides along one of the spatial axes: its input
     /// is our output.
-    fn slide(&self, [axis, axes]: [usize; 2], size: usize, taps: usize) -> Result<Slide> {
+    pub(super) fn slide(
+        &self,
+        [axis, axes]: [usize; 2],
+        size: usize,
+        taps: usize,
+    ) -> Result<Slide> {
         let (slide, padding) =
             (self.filters.window.stated(axis, taps)?, self.filters.window.padding);
         let extra = self.extra.as_ref().map_or(0, |extra| extra[axis]);
@@ -71,7 +82,7 @@ impl ConvTranspose {
         Ok(Slide { input: input as usize, output: size, pads, ..slide })
     }
 
-    fn shape(&self, x: &[Dim], w: &[Dim], bias: Option<&[Dim]>) -> Result<Dims> {
+    pub(super) fn shape(&self, x: &[Dim], w: &[Dim], bias: Option<&[Dim]>) -> Result<Dims> {
         self.filters.check(x, w)?;
         for (name, list) in [("output_padding", &self.extra), ("output_shape", &self.sizes)] {
             let found = list.as_ref().map_or(x.len() - 2, Vec::len);

@@ -3,18 +3,17 @@
 //! A group with several filters is a matrix product of its weights with a matrix that has a row
 //! for each tap of each channel and a column for each output. That matrix is never built: the
 //! product gathers a panel of it at a time. Other groups, such as depthwise ones, are summed directly.
-//! Most 3 by 3 kernels take [Winograd's way](super::winograd) instead.
+//! The planner moves most convolutions to [faster loops](super::channels_last).
 
-use fearless_simd::dispatch;
 use opweave_plugin::Result;
 
 use super::spread::{SLACK, Spread};
 use super::window::{self, Slides};
-use super::winograd;
 use crate::fused::epilogue::Ending;
-use crate::linalg::gemm;
-use crate::linalg::operand::{self, Gathered, Left, Right};
+use crate::linalg::operand::{Gathered, Left, Right};
 use crate::linalg::product::Product;
+use crate::linalg::{self, gemm};
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 
@@ -96,7 +95,7 @@ impl Convolution {
         &self,
         cpu: Cpu<'_>,
         input: &[f32],
-        weights: Left<'_>,
+        weights: &[f32],
         epilogue: Epilogue<'_, f32>,
         out: &mut [f32],
     ) -> Result<()> {
@@ -114,41 +113,14 @@ impl Convolution {
             })?;
             let data = if room == 0 { input } else { &*copies };
             let (b, first) = (Gathered { data, rows, columns }, index % groups * filters);
-            let finish = |row: usize, column: usize, sums: &mut [f32]| {
-                let offset = (index * filters + row) * product.n + column;
-                dispatch!(level, _ => epilogue.apply(first + row, offset, sums));
+            let finish = |start: usize, sums: &mut [f32]| {
+                dispatch!(level, _ => for (at, sums) in (start..).step_by(product.n).zip(sums.chunks_mut(product.n)) {
+                    epilogue.apply(first + at / product.n, index * filters * product.n + at, sums);
+                });
             };
-            let a = weights.skip(first * depth);
-            gemm::multiply_then(cpu, &product, a, Right::Gathered(b), out, Some(&finish))
+            let (a, b) = (Left::Plain(&weights[first * depth..]), Right::Gathered(b));
+            let last = linalg::epilogue::Epilogue { finish: Some(&finish), ..Default::default() };
+            gemm::multiply_then(cpu, &product, a, b, &last, out)
         })
-    }
-
-    /// Takes the filters as the columns of a packed right operand, if [that suits](winograd::suits).
-    pub(super) fn by_winograd(
-        &self,
-        cpu: Cpu<'_>,
-        input: &[f32],
-        packed: &[f32],
-        epilogue: Epilogue<'_, f32>,
-        out: &mut [f32],
-    ) -> Result<()> {
-        if winograd::convolve(cpu, self, input, packed, epilogue, out)? {
-            return Ok(());
-        }
-        self.by_unpacking(cpu, input, packed, epilogue, out)
-    }
-
-    /// Multiplies matrices, given the filters as [`by_winograd`](Self::by_winograd) takes them.
-    pub(super) fn by_unpacking(
-        &self,
-        cpu: Cpu<'_>,
-        input: &[f32],
-        packed: &[f32],
-        epilogue: Epilogue<'_, f32>,
-        out: &mut [f32],
-    ) -> Result<()> {
-        let weights = cpu.scratch(self.filters * self.depth())?;
-        operand::unpack_transposed(cpu.level, packed, self.depth(), weights);
-        self.by_product(cpu, input, Left::Plain(weights), epilogue, out)
     }
 }

@@ -1,5 +1,6 @@
 //! Operators on images, or on signals and volumes: a batch, channels, and then spatial axes.
 
+pub(crate) mod channels_last;
 mod col2im;
 pub(crate) mod conv;
 mod conv_transpose;
@@ -15,7 +16,6 @@ mod spread;
 mod tests;
 mod unpool;
 pub(crate) mod window;
-mod winograd;
 
 use opweave_plugin::Operator;
 
@@ -27,6 +27,7 @@ pub(crate) fn operators() -> Vec<Operator> {
         deform::operator(),
         unpool::operator(),
     ];
+    operators.extend(channels_last::operators());
     operators.extend(pool::operators());
     operators.extend(resize::operators());
     operators

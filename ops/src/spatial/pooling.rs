@@ -1,11 +1,11 @@
 //! The loops of the pools. Each is given at least one output.
 
-use fearless_simd::dispatch;
 use opweave_plugin::Result;
 
 use super::spread::{SLACK, Spread};
 use super::window::{self, Slide};
 use crate::reduce::norm::Norm;
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 use crate::support::shape::PerAxis;

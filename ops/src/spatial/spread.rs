@@ -7,14 +7,13 @@
 use std::mem;
 use std::ops::Range;
 
-use fearless_simd::{Level, dispatch};
 use opweave_plugin::Result;
 
 use super::window::{self, Slide};
+use crate::simd::{Level, copy_few, dispatch};
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 use crate::support::shape::{self, Dims, PerAxis};
-use crate::support::simd::copy_few;
 use crate::support::walk::{Axis, Walk};
 
 /// The lanes of a vector of [`Spread::fold`], and so how far it may read past the last channel.

@@ -1,9 +1,12 @@
 //! Compares each tuned loop with the definition, on random windows.
 
+use super::channels_last::depthwise::Depthwise;
+use super::channels_last::{conv, plane, winograd};
 use super::convolve::{Convolution, Epilogue};
+use super::pooling;
 use super::window::{Slide, Slides};
-use super::{pooling, winograd};
-use crate::linalg::operand::{self, Left};
+use crate::linalg::{self, operand};
+use crate::simd::Level;
 use crate::support::number::Number;
 use crate::support::testing::{Random, assert_close, cpus, indices, junk, offset};
 
@@ -87,6 +90,35 @@ impl Example {
     fn epilogue(&self) -> Epilogue<'_, f32> {
         Epilogue { scale: None, bias: Some(&self.bias), ending: Default::default() }
     }
+
+    /// The same with the channels last.
+    fn channels_last(self, images: usize, conv: &Convolution) -> Self {
+        let transposed = |from: &[f32], channels: usize| {
+            let pixels = from.len() / (images * channels);
+            indices(&[images, pixels, channels])
+                .map(|at| from[(at[0] * channels + at[2]) * pixels + at[1]])
+                .collect()
+        };
+        let input = transposed(&self.input, conv.groups * conv.channels);
+        Self { input, expected: transposed(&self.expected, conv.groups * conv.filters), ..self }
+    }
+
+    /// The weights as the loops with the channels last take them, and their sizes.
+    fn arranged(&self, level: Level, conv: &Convolution) -> (&[f32], [usize; 3]) {
+        let sizes = [conv.groups * conv.filters, conv.channels, conv.depth() / conv.channels];
+        let len = if conv.groups > 1 {
+            self.weights.len()
+        } else {
+            operand::packed_len(level, self.weights.len(), conv.filters)
+        };
+        let arranged = junk(len);
+        conv::arrange(level, conv.groups, sizes, &self.weights, arranged);
+        (arranged, sizes)
+    }
+
+    fn adding_bias(&self) -> linalg::epilogue::Epilogue<'_> {
+        linalg::epilogue::Epilogue { bias: Some(&self.bias), ..Default::default() }
+    }
 }
 
 #[test]
@@ -98,14 +130,12 @@ fn direct_sums_and_products_match_the_definition() {
         let images = if channels * filters > 99 { 1 } else { random.pick(&[1, 2, 13]) };
         let example @ Example { input, weights, expected, .. } =
             &Example::new(&mut random, images, &conv);
-        let packed = junk(weights.len());
-        operand::pack_left(weights, filters, conv.depth(), packed);
         for cpu in cpus() {
-            for way in [None, Some(Left::Plain(weights)), Some(Left::Packed(packed))] {
+            for is_direct in [true, false] {
                 let mut out = vec![7.0; expected.len()];
-                match way {
-                    None => conv.direct(cpu, input, weights, example.epilogue(), &mut out),
-                    Some(left) => conv.by_product(cpu, input, left, example.epilogue(), &mut out),
+                match is_direct {
+                    true => conv.direct(cpu, input, weights, example.epilogue(), &mut out),
+                    false => conv.by_product(cpu, input, weights, example.epilogue(), &mut out),
                 }
                 .unwrap();
                 assert_close(&out, expected, 0.0, (&conv, cpu.level));
@@ -115,31 +145,90 @@ fn direct_sums_and_products_match_the_definition() {
 }
 
 #[test]
+fn windows_with_the_channels_last_match_the_definition() {
+    for mut random in Random::cases(120) {
+        let (channels, filters) = random.pick(&[(1, 1), (3, 7), (50, 13), (200, 3), (2, 150)]);
+        let conv = Convolution { groups: 1, channels, filters, slides: any_slides(&mut random) };
+        let images = if channels * filters > 99 { 1 } else { random.pick(&[1, 2, 13]) };
+        let example = Example::new(&mut random, images, &conv).channels_last(images, &conv);
+        for cpu in cpus() {
+            let ((weights, sizes), mut out) =
+                (example.arranged(cpu.level, &conv), vec![7.0; example.expected.len()]);
+            conv::by_product(
+                cpu,
+                &conv.slides,
+                sizes,
+                [&example.input, weights],
+                &example.adding_bias(),
+                &mut out,
+            )
+            .unwrap();
+            assert_close(&out, &example.expected, 0.0, (&conv, cpu.level));
+        }
+    }
+}
+
+#[test]
+fn depthwise_loops_match_the_definition() {
+    let mut checked = 0;
+    for mut random in Random::cases(200) {
+        let (taps, stride) = random.pick(&[(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)]);
+        let across = [slide(&mut random, 24, taps, stride, 1), any_slide(&mut random, 9)];
+        let slides = [any_slide(&mut random, 4), across[usize::from(random.below(4) == 0)]]
+            .into_iter()
+            .collect();
+        let (channels, images) = (random.pick(&[2, 8, 16, 19, 70]), random.size(2));
+        let conv = Convolution { groups: channels, channels: 1, filters: 1, slides };
+        let example = Example::new(&mut random, images, &conv).channels_last(images, &conv);
+        for cpu in cpus().filter(|_| example.weights.iter().all(|weight| weight.is_finite())) {
+            let ((weights, _), mut out) =
+                (example.arranged(cpu.level, &conv), vec![7.0; example.expected.len()]);
+            let (slides, input, epilogue) =
+                (plane(&conv.slides).unwrap(), &example.input, &example.adding_bias());
+            Depthwise { slides, channels, input, weights, epilogue }
+                .convolve(cpu, &mut out)
+                .unwrap();
+            assert_close(&out, &example.expected, 0.0, (&conv, cpu.level));
+            checked += 1;
+        }
+    }
+    assert!(checked > 400);
+}
+
+#[test]
 fn winograd_is_close_to_the_definition_or_declines() {
     let mut outcomes = [0; 2];
     for mut random in Random::cases(80) {
-        let (channels, filters, images, longest) =
-            random.pick(&[(12, 13, 3, 30), (16, 32, 7, 7), (33, 17, 1, 20), (131, 35, 2, 6)]);
-        let slides = (0..2).map(|_| slide(&mut random, longest, 3, 1, 1)).collect();
-        let conv = Convolution { groups: 1, channels, filters, slides };
-        let example @ Example { input, weights, bias, expected } =
-            &Example::new(&mut random, images, &conv);
+        let (channels, filters, images, longest) = random.pick(&[
+            (12, 13, 3, 30),
+            (16, 32, 7, 7),
+            (33, 17, 1, 20),
+            (131, 35, 2, 6),
+            (20, 100, 1, 9),
+        ]);
+        let slides = [(); 2].map(|()| slide(&mut random, longest, 3, 1, 1));
+        let conv =
+            Convolution { groups: 1, channels, filters, slides: slides.into_iter().collect() };
+        let example @ Example { input, weights, expected, .. } =
+            &Example::new(&mut random, images, &conv).channels_last(images, &conv);
         // A millionth of the most that the terms can add up to.
         let error = 1e-6 * 16.0 * conv.depth() as f32;
+        let finish =
+            |_, results: &mut [f32]| results.iter_mut().for_each(|result| *result = -*result);
+        let epilogue =
+            &linalg::epilogue::Epilogue { finish: Some(&finish), ..example.adding_bias() };
+        let expected: Vec<_> = expected.iter().map(|result| -result).collect();
         for cpu in cpus() {
-            let packed = junk(operand::packed_len(cpu.level, weights.len(), filters));
-            operand::pack_transposed(cpu.level, weights, conv.depth(), packed);
-            let mut out = vec![7.0; expected.len()];
-            let is_done =
-                winograd::convolve(cpu, &conv, input, packed, example.epilogue(), &mut out)
-                    .unwrap();
-            assert!(
-                is_done || !input.iter().chain(weights).all(|x| x.is_finite()),
-                "{conv:?} {bias:?}"
-            );
+            let ((packed, _), mut out) =
+                (example.arranged(cpu.level, &conv), vec![7.0; expected.len()]);
+            let is_done = winograd::Job { channels, filters, slides, input, packed, epilogue }
+                .convolve(cpu, &mut out)
+                .unwrap();
+            match is_done {
+                true => assert_close(&out, &expected, error, (&conv, cpu.level)),
+                false => assert!(!input.iter().chain(weights).all(|x| x.is_finite()), "{conv:?}"),
+            }
             outcomes[usize::from(is_done)] += 1;
-            conv.by_winograd(cpu, input, packed, example.epilogue(), &mut out).unwrap();
-            assert_close(&out, expected, if is_done { error } else { 0.0 }, (&conv, cpu.level));
         }
     }
     assert!(!outcomes.contains(&0), "{outcomes:?}");

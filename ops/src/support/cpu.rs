@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use fearless_simd::Level;
 use opweave_plugin::{Call, Cancellation, Element, Result};
 use smallvec::SmallVec;
+
+use super::parts::Parts;
+use crate::simd::Level;
 
 /// The least work that is worth handing to another thread: about 4 µs, in units of one vectorised
 /// addition's share for one element.
@@ -89,16 +92,45 @@ impl<'a> Cpu<'a> {
         self.tasks_for(work).min(self.threads)
     }
 
-    /// Calls `task` with each index below `count`, in parallel.
+    /// Calls `task` with each index below `count`, in parallel. The error is that of the lowest index.
+    ///
+    /// Each thread starts on a range of its own, and helps with the others when that is done. So it
+    /// mostly gets the same part of each tensor from one operator to the next, and finds it in its cache.
     pub(crate) fn for_each(
         self,
         count: usize,
         task: &(dyn Fn(usize) -> Result<()> + Sync),
     ) -> Result<()> {
-        match self.call {
-            Some(call) if count > 1 => call.parallel_for(count, task),
-            _ => (0..count).try_for_each(task),
+        #[repr(align(128))]
+        struct Next(AtomicUsize);
+
+        let Some(call) = self.call.filter(|_| count > 1 && self.threads > 1) else {
+            return (0..count).try_for_each(task);
+        };
+        if count <= self.threads {
+            return call.parallel_for(count, task);
         }
+        let threads = self.threads;
+        let next: SmallVec<[_; 4]> =
+            (0..threads).map(|range| Next(share(count, threads, range).start.into())).collect();
+        let (end, failure) = (AtomicUsize::new(count), Mutex::new(None));
+        call.parallel_for(threads, |own| {
+            for range in (own..threads).chain(0..own) {
+                let (next, last) = (&next[range].0, share(count, threads, range).end);
+                while let Some(index) =
+                    Some(next.fetch_add(1, Relaxed)).filter(|&it| it < last.min(end.load(Relaxed)))
+                {
+                    if let Err(error) = task(index) {
+                        let mut failure = failure.lock().expect("nothing panics under the lock");
+                        if end.fetch_min(index, Relaxed) > index {
+                            *failure = Some(error);
+                        }
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        failure.into_inner().expect("nothing panics under the lock").map_or(Ok(()), Err)
     }
 
     /// Calls `task` with the start and the elements of pieces that cover `data`, in parallel if
@@ -123,10 +155,11 @@ impl<'a> Cpu<'a> {
             true => core.check().and_then(|()| task(index * len, piece)),
             false => task(index * len, piece),
         };
-        match self.call {
-            Some(call) if len < data.len() => call.parallel_chunks(data, len, task),
-            _ => data.chunks_mut(len).enumerate().try_for_each(|(i, piece)| task(i, piece)),
-        }
+        let (all, data) = (data.len(), Parts::new(data));
+        self.for_each(all.div_ceil(len), &|index| {
+            // SAFETY: each index is given once, and has elements of its own.
+            task(index, unsafe { data.slice(index * len, len.min(all - index * len)) })
+        })
     }
 
     fn piece_len(self, len: usize, unit: usize, cost: usize) -> usize {

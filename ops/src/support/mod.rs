@@ -5,8 +5,8 @@ pub(crate) mod gpu;
 pub(crate) mod inputs;
 pub(crate) mod list;
 pub(crate) mod number;
+pub(crate) mod parts;
 pub(crate) mod shape;
-pub(crate) mod simd;
 pub(crate) mod staged;
 #[cfg(test)]
 pub(crate) mod testing;

@@ -1,5 +1,8 @@
 //! Arithmetic and conversion for every numeric element type, and choosing among them at run time.
 
+use std::slice;
+
+use half::slice::HalfFloatSliceExt;
 use opweave_plugin::__private::{narrow, widen};
 use opweave_plugin::{DType, Element, bf16, f16};
 
@@ -216,8 +219,33 @@ macro_rules! integers {
 integers!(i8, i16, i32, i64 => Signed);
 integers!(u8, u16, u32, u64 => Unsigned);
 
+/// The same elements, if they have the type `T`.
+#[inline(always)]
+pub(crate) fn as_type<A: Element, T: Element>(elements: &[A]) -> Option<&[T]> {
+    // SAFETY: an element type has one Rust type.
+    (A::DTYPE == T::DTYPE)
+        .then(|| unsafe { slice::from_raw_parts(elements.as_ptr().cast(), elements.len()) })
+}
+
+/// Like [`as_type`].
+#[inline(always)]
+pub(crate) fn as_type_mut<A: Element, T: Element>(elements: &mut [A]) -> Option<&mut [T]> {
+    // SAFETY: the same.
+    (A::DTYPE == T::DTYPE)
+        .then(|| unsafe { slice::from_raw_parts_mut(elements.as_mut_ptr().cast(), elements.len()) })
+}
+
 /// Converts each element of `from` into its place in `to`.
 pub(crate) fn convert<A: Convert, B: Convert>(from: &[A], to: &mut [B]) {
+    let len = from.len().min(to.len());
+    let (from, to) = (&from[..len], &mut to[..len]);
+    // The processor converts whole vectors of these.
+    if let (Some(from), Some(to)) = (as_type::<_, f16>(from), as_type_mut(to)) {
+        return from.convert_to_f32_slice(to);
+    }
+    if let (Some(from), Some(to)) = (as_type(from), as_type_mut::<_, f16>(to)) {
+        return to.convert_from_f32_slice(from);
+    }
     for (to, from) in to.iter_mut().zip(from) {
         *to = from.cast();
     }

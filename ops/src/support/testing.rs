@@ -2,24 +2,17 @@
 
 use std::fmt::Debug;
 
-use fearless_simd::Level;
 use opweave_plugin::{DType, Dim, Element, Result};
 
 use super::cpu::Cpu;
 use super::shape::Dims;
 use super::walk::Walk;
+use crate::simd::Level;
 
 /// Each SIMD level that this machine has, with work divided for one thread and for three.
 pub(crate) fn cpus() -> impl Iterator<Item = Cpu<'static>> {
-    let best = Level::new();
-    let mut levels = vec![best];
-    #[cfg(target_arch = "x86_64")]
-    {
-        levels.extend(best.as_avx2().map(Level::Avx2));
-        levels.extend(best.as_sse4_2().map(Level::Sse4_2));
-    }
-    levels.push(Level::baseline());
-    levels.dedup_by_key(|level| std::mem::discriminant(level));
+    let mut levels = Level::all();
+    levels.push(Level::EMULATED);
     levels.into_iter().flat_map(|level| [1, 3].map(|threads| Cpu::pretend(level, threads)))
 }
 

@@ -6,19 +6,19 @@
 
 use std::ops::Range;
 
-use fearless_simd::dispatch;
 use opweave_plugin::{Dim, Result};
 
 use super::heads::Heads;
 use crate::elementwise::map;
 use crate::elementwise::unary::Tanh;
-use crate::linalg::gemm::{self, Output};
-use crate::linalg::interleave::to_panel;
-use crate::linalg::operand::{Right, panel_width};
+use crate::linalg::gemm::{self, FEW_ROWS};
+use crate::linalg::operand::{Right, pack_columns, panel_width};
 use crate::linalg::product::Product;
+use crate::linalg::tile::Rows;
 use crate::reduce::normalise;
 use crate::support::cpu::{Core, Cpu, share};
 use crate::support::inputs::sizes;
+use crate::support::parts::Parts;
 
 /// The most queries of a block.
 const BLOCK: usize = 36;
@@ -92,9 +92,9 @@ pub(super) struct Job<'a> {
 }
 
 /// Where the tasks write.
-struct Outputs {
-    result: Output,
-    scores: Option<(Stage, Output)>,
+struct Outputs<'a> {
+    result: Parts<'a, f32>,
+    scores: Option<(Stage, Parts<'a, f32>)>,
 }
 
 impl Job<'_> {
@@ -124,8 +124,8 @@ impl Job<'_> {
             [(depth, padded), (copied, width), (block, keys), (block, depth), (block, width)]
                 .map(|(rows, columns)| rows.saturating_mul(columns).saturating_add(15) / 16 * 16);
         let room = rooms.into_iter().fold(0, usize::saturating_add);
-        let scores = scores.map(|(stage, scores)| (stage, Output::new(scores)));
-        let (core, outputs) = (cpu.core(), &Outputs { result: Output::new(out), scores });
+        let scores = scores.map(|(stage, scores)| (stage, Parts::new(scores)));
+        let (core, outputs) = (cpu.core(), &Outputs { result: Parts::new(out), scores });
         cpu.for_each_with(batch * groups * parts, threads, room, &|task, mut room| {
             let rooms = rooms.map(|len| room.split_off_mut(..len).expect("`room` has counted it"));
             let (group, rows) = (task / parts, share(rows, parts, task % parts));
@@ -146,7 +146,7 @@ impl Job<'_> {
         [sample, group]: [usize; 2],
         rows: Range<usize>,
         [packed, copy, scores, scaled, sums]: [&mut [f32]; 5],
-        outputs: &Outputs,
+        outputs: &Outputs<'_>,
     ) -> Result<()> {
         let Extents { heads, groups, queries, keys, depth, width, .. } = self.extents;
         let (cpu, [q, k, v], members) = (core.alone(), self.operands, heads / groups);
@@ -162,11 +162,12 @@ impl Job<'_> {
         let scored = |rows| if outputs.scores.is_some() { 0..keys } else { seen(rows) };
 
         let span = scored(rows.clone());
-        let panels = packed.chunks_exact_mut((depth * panel).max(1));
-        dispatch!(level, simd => for (first, to) in span.clone().step_by(panel).zip(panels) {
-            let count = panel.min(span.end - first);
-            to_panel(simd, k.from([sample, group, first]), k.step(), count, to);
-        });
+        let keys_from = |key| Rows { first: k.from([sample, group, key]), step: k.step() };
+        // Not by the rows of this task, or the rounding would depend on the threads.
+        let packs = members * queries > FEW_ROWS;
+        if packs {
+            pack_columns(level, keys_from(span.start), [depth, span.len()], packed);
+        }
         let values = match v.step() == width {
             true => v.from([sample, group, span.start]),
             false => {
@@ -179,13 +180,19 @@ impl Job<'_> {
             let (block, count) = (first..rows.end.min(first + BLOCK), BLOCK.min(rows.end - first));
             let Range { start, end } = scored(block.clone());
             let skipped = start.saturating_sub(span.start) / panel * panel;
+            // Whole panels, since the last one of a packed matrix is narrower.
+            let end =
+                span.end.min(span.start + end.saturating_sub(span.start).next_multiple_of(panel));
             let (start, len) = (span.start + skipped, end.saturating_sub(span.start + skipped));
             for (row, to) in block.clone().zip(scaled.chunks_exact_mut(depth.max(1))) {
                 to.iter_mut().zip(q.from(position(row))).for_each(|(to, from)| *to = from * scale);
             }
             let (scores, sums) = (&mut scores[..count * len], &mut sums[..count * width]);
-            let right =
-                Right::Packed(&packed[skipped * depth..][..len.next_multiple_of(panel) * depth]);
+            let right = if packs {
+                Right::Packed(&packed[skipped * depth..])
+            } else {
+                Right::Columns(keys_from(start))
+            };
             gemm::multiply(cpu, &Product::single(count, depth, len), scaled, right, scores)?;
             for (row, scores) in block.clone().zip(scores.chunks_exact_mut(len.max(1))) {
                 let at @ [_, head, query] = position(row);
@@ -199,13 +206,11 @@ impl Job<'_> {
             }
             // What no query sees may be padding, whose NaN must not meet even a weight of 0.
             let used =
-                if outputs.scores.is_some() { seen(block.clone()) } else { start..start + len };
+                Some(seen(block.clone())).filter(|it| !it.is_empty()).unwrap_or(start..start);
             if used.len() < len {
                 for row in 0..count {
-                    scores.copy_within(
-                        row * len + used.start..row * len + used.end,
-                        row * used.len(),
-                    );
+                    let first = row * len + used.start - start;
+                    scores.copy_within(first..first + used.len(), row * used.len());
                 }
             }
             let right =

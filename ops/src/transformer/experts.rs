@@ -1,13 +1,14 @@
 //! `MoE`.
 
-use fearless_simd::Level;
 use opweave_plugin::{Attr, Call, Dim, Example, Kernel, Node, Operator, Result, ensure};
 
 use super::port;
 use crate::fused::epilogue::Activation;
 use crate::fused::function;
+use crate::linalg::product::Pass;
 use crate::linalg::stack::Stack;
 use crate::reduce::normalise;
+use crate::simd::Level;
 use crate::support::cpu::Cpu;
 use crate::support::inputs::{ANY, Inputs, positive, refuse_if, sample, sizes, times};
 use crate::support::staged::add;
@@ -178,7 +179,7 @@ impl Kernel for Experts {
             let biases =
                 [wide::optional(call, LAYERS[0] + 1)?, wide::optional(call, LAYERS[1] + 1)?];
             let layer = |index: usize, expert: usize, width: usize, x: &[f32], out: &mut [f32]| {
-                panels[index].multiply(cpu, [expert, 0], x, out)?;
+                panels[index].multiply(cpu, [expert, 0], Pass::Once, x, out)?;
                 let bias = biases[index].map_or(&[][..], |all| &all[expert * width..]);
                 out.chunks_exact_mut(width.max(1)).for_each(|row| add(row, bias));
                 cpu.core().check()

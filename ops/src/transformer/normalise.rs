@@ -1,9 +1,10 @@
 //! The loops that scale rows by their deviation, or by their root mean square.
 
-use fearless_simd::dispatch;
 use opweave_plugin::Result;
 
+use crate::norm::rows::Rows;
 use crate::norm::standardise::{moments, sum};
+use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::number::Number;
 
@@ -41,6 +42,28 @@ impl Norm {
             Ok(())
         })?;
         Ok(Statistics(all))
+    }
+
+    /// Measures and applies at once, for a caller that reports no statistics.
+    pub(crate) fn normalise<T: Number>(
+        self,
+        cpu: Cpu<'_>,
+        input: &[T],
+        (scale, bias): (&[T], Option<&[T]>),
+        out: &mut [T],
+    ) -> Result<()> {
+        let Self { len, epsilon, is_centred } = self;
+        (Rows { len, epsilon, is_centred, scale, bias })
+            .try_normalise(cpu, Some(input), out)
+            .unwrap_or_else(|| {
+                self.apply(
+                    cpu,
+                    self.measure(cpu, out.len() / len, input)?,
+                    Some(input),
+                    (scale, bias),
+                    out,
+                )
+            })
     }
 
     /// Fills `out` from `input`, or changes it in place. `scale` has one row or all of them.

@@ -9,9 +9,9 @@ use super::heads::{Heads, join};
 use super::masked::{self, Masked};
 use super::port;
 use crate::linalg::gemm;
-use crate::linalg::matmul::pack_constant;
 use crate::linalg::operand::Right;
 use crate::linalg::product::Product;
+use crate::linalg::weights::Packed;
 use crate::quantised::gemm::{self as integer, Rows, Weights};
 use crate::support::cpu::Cpu;
 use crate::support::inputs::{ANY, Inputs, infer_outputs, per_head, plus, refuse_if, sample};
@@ -87,12 +87,12 @@ fn declare(operator: Operator, is_quantised: bool) -> Operator {
 }
 
 fn with_floats(node: &Node<'_>) -> Result<impl Fn(&Call<'_>) -> Result<()> + use<>> {
-    let (projected, packed) = (Projected::new(node, false)?, pack_constant(node, false)?);
+    let (projected, packed) = (Projected::new(node, false)?, Packed::new(node, false)?);
     Ok(move |call: &Call<'_>| {
         projected.run(call, &|out| {
             let (&[k, n], cpu) = (&[call.shape(1)?[0], call.shape(1)?[1]], Cpu::of(call));
             let weights = match &packed {
-                Some(packed) => Right::Packed(packed),
+                Some(packed) => packed.right(),
                 None => Right::Plain(wide::input(call, 1)?),
             };
             gemm::multiply(

@@ -66,17 +66,14 @@ impl Rms {
         let (cpu, shape, dtype) = (Cpu::of(call), call.shape(0)?, call.dtype(1)?);
         let (x, row) = (wide::input::<T>(call, 0)?, &shape[shape::axis(self.axis, shape.len())?..]);
         let norm = Norm { len: row.iter().product(), epsilon: self.epsilon, is_centred: false };
-        let is_reported = call.num_outputs() > 1;
-        let rows = if x.is_empty() && !is_reported { 0 } else { factors.iter().product() };
-        let statistics = norm.measure(cpu, rows, x)?;
-        if is_reported {
-            statistics.report(1, call.output(1, factors)?);
+        if call.num_outputs() > 1 {
+            norm.measure(cpu, factors.iter().product(), x)?.report(1, call.output(1, factors)?);
         }
         let out = if dtype == T::DTYPE { call.output(0, shape)? } else { call.scratch(x.len())? };
         if !out.is_empty() {
             let scale =
                 rearranged(cpu, wide::input(call, 1)?, stretched(call.shape(1)?, shape, row))?;
-            norm.apply(cpu, statistics, Some(x), (scale, None), out)?;
+            norm.normalise(cpu, x, (scale, None), out)?;
         }
         if dtype == T::DTYPE { Ok(()) } else { wide::write(call, 0, dtype, shape, out) }
     }

@@ -109,13 +109,15 @@ impl Skip {
             wide::write(call, SUM, dtype, shape, sums)?;
         }
         let norm = Norm { len, epsilon: self.epsilon, is_centred: self.is_centred };
-        let statistics = norm.measure(cpu, reduced.iter().product(), sums)?;
-        for index in 1..call.num_outputs().min(SUM) {
-            statistics.report(index - 1, call.output(index, reduced)?);
+        if call.num_outputs() > 1 {
+            let statistics = norm.measure(cpu, reduced.iter().product(), sums)?;
+            for index in 1..call.num_outputs().min(SUM) {
+                statistics.report(index - 1, call.output(index, reduced)?);
+            }
         }
         wide::output(call, shape, |out| {
             let beta = if self.is_centred { wide::optional(call, GAMMA + 1)? } else { None };
-            norm.apply(cpu, statistics, Some(sums), (wide::input(call, GAMMA)?, beta), out)
+            norm.normalise(cpu, sums, (wide::input(call, GAMMA)?, beta), out)
         })
     }
 }

@@ -66,6 +66,14 @@ fn reshaped<const ALLOWZERO: bool>(old: Option<&[Dim]>, asked: &List) -> Result<
         (_, Some(0)) => return refuse("beside a size of 0, -1 could be any size"),
         (Some(all), Some(part)) if all % part != 0 => return refuse("no size fits for -1"),
         (Some(all), Some(part)) => new[open] = (all / part).into(),
+        // One unknown size is the open one, if the rest only regroups.
+        (None, Some(part)) => {
+            let others = (0..old.len()).filter(|&axis| !keeps(axis)).map(|axis| old[axis]);
+            let (known, unknown): (Dims, Dims) = others.partition(|size| size.size().is_some());
+            if let ([only], true) = (&unknown[..], shape::count(&known)? == Some(part)) {
+                new[open] = *only;
+            }
+        }
         _ => {}
     }
     Ok(Some(new))

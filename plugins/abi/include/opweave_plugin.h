@@ -220,6 +220,10 @@
 // Given large constant weights, it keeps every thread of its budget busy.
 #define OPWEAVE_OPERATOR_HINT_USES_EVERY_THREAD 32
 
+// Its inputs broadcast, and each element of its only output follows in one way from those at its
+// position. The host may then put the axes of all of them in another order.
+#define OPWEAVE_OPERATOR_HINT_ELEMENTWISE 64
+
 // Memory that outlives a call. The plugin owns it, and frees it with `block_free`.
 typedef struct OpweaveBlock OpweaveBlock;
 
@@ -731,7 +735,8 @@ typedef struct {
   // The size of this struct.
   uint64_t size;
   // Stores a new container: a sequence of the parts, a map of two parts, or none of no parts.
-  // A map's keys are 64-bit signed integers or strings.
+  // A map's keys are 64-bit signed integers or strings. With a matrix of numbers as the values,
+  // it stores a sequence with a map for each row.
   OpweaveStatus *(*make)(OpweaveCall *call,
                          OpweaveDataType dtype,
                          const OpweaveValue *parts,

@@ -13,7 +13,8 @@ pub struct Containers {
     /// The size of this struct.
     pub size: u64,
     /// Stores a new container: a sequence of the parts, a map of two parts, or none of no parts.
-    /// A map's keys are 64-bit signed integers or strings.
+    /// A map's keys are 64-bit signed integers or strings. With a matrix of numbers as the values,
+    /// it stores a sequence with a map for each row.
     pub make: unsafe extern "C" fn(
         call: *mut Call,
         dtype: DataType,

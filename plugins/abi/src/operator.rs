@@ -246,6 +246,9 @@ pub const OPERATOR_HINT_PREDICTABLE: u32 = 8;
 pub const OPERATOR_HINT_COSTLY: u32 = 16;
 /// Given large constant weights, it keeps every thread of its budget busy.
 pub const OPERATOR_HINT_USES_EVERY_THREAD: u32 = 32;
+/// Its inputs broadcast, and each element of its only output follows in one way from those at its
+/// position. The host may then put the axes of all of them in another order.
+pub const OPERATOR_HINT_ELEMENTWISE: u32 = 64;
 
 /// An operator. The host copies all of it, except what the contexts point at.
 #[repr(C)]

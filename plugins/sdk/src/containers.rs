@@ -21,7 +21,8 @@ impl Call<'_> {
         self.container(DType::Sequence, items)
     }
 
-    /// A map, from a vector of `i64` or string keys and a vector of as many values.
+    /// A map, from a vector of `i64` or string keys and a vector of as many values. With a
+    /// matrix of values it is a sequence of such maps, one for each row, which costs nothing for each.
     pub fn map(&self, keys: &Value<'_>, values: &Value<'_>) -> Result<Value<'_>> {
         self.container(DType::Map, [keys, values])
     }

@@ -226,6 +226,12 @@ impl Operator {
         Self { hints: self.hints | abi::OPERATOR_HINT_USES_EVERY_THREAD, ..self }
     }
 
+    /// Promises that its inputs broadcast, and that each element of its only output follows in one
+    /// way from those at its position. The engine may then put their axes in another order.
+    pub fn elementwise(self) -> Self {
+        Self { hints: self.hints | abi::OPERATOR_HINT_ELEMENTWISE, ..self }
+    }
+
     /// Lets its kernels [finish later](crate::Call::finish_later).
     pub fn finishes_later(self) -> Self {
         Self { flags: self.flags | abi::OPERATOR_FINISHES_LATER, ..self }

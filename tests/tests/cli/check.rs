@@ -20,6 +20,7 @@ fn each_planted_fault_is_named_under_its_operator() {
         ("WritePastEnd", "FAULT", "it writes past the end of output `y`"),
         ("WriteBeforeStart", "FAULT", "it writes before the start of output `y`"),
         ("WritePastScratch", "FAULT", "it writes past the end of a block of 10 bytes"),
+        ("WritePastBlock", "FAULT", "it writes past the end of a block of 12 bytes"),
         ("WriteInput", "FAULT", "it writes to input `x`, which is read-only"),
         (
             "LeaveTail",
@@ -52,7 +53,7 @@ fn each_planted_fault_is_named_under_its_operator() {
         assert!(stdout.lines().any(is_it), "no {start}{finding} in:\n{stdout}");
     }
     assert!(
-        stdout.ends_with("\n2 ok, 1 with warnings, 1 not checked, 22 with faults\n"),
+        stdout.ends_with("\n2 ok, 1 with warnings, 1 not checked, 23 with faults\n"),
         "{stdout}"
     );
 }

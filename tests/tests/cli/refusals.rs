@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use opweave_tests::{built, onnx, plugin};
+use opweave_tests::{built, onnx, plugin, root};
 use tempfile::{TempDir, tempdir};
 
 use crate::opweave;
@@ -148,4 +148,17 @@ fn operators_are_listed_by_plugin_or_by_name() {
     assert_refused(Path::new("."), "ops nothing", "no operator has `nothing`");
     let (_, listing, _) = opweave(Path::new("."), &format!("ops tokenize {text}"));
     assert!(listing.contains("compute pool"), "{listing}");
+}
+
+#[test]
+fn an_instruction_set_is_refused_if_it_is_unknown_or_of_another_processor() {
+    let foreign = if cfg!(target_arch = "aarch64") { "avx2" } else { "neon" };
+    for (name, cause) in [("sse", "avx512, avx2, neon or scalar"), (foreign, "another kind")] {
+        let (status, _, stderr) = opweave(root(), &format!("OPWEAVE_SIMD={name} ops"));
+        assert!(
+            status != 0 && stderr.contains("OPWEAVE_SIMD") && stderr.contains(cause),
+            "{stderr}"
+        );
+    }
+    assert_eq!(opweave(root(), "OPWEAVE_SIMD=scalar ops").0, 0);
 }

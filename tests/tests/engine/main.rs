@@ -23,6 +23,7 @@ mod rounding;
 mod seeds;
 mod state;
 mod stopping;
+mod wide;
 
 // `clones` and `readers` take these from the crate, since the CUDA tests run them with their own.
 use opweave_tests::{everywhere, threaded, with};

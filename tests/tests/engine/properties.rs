@@ -48,6 +48,30 @@ fn a_costly_operator_is_folded_only_on_small_constants() {
 }
 
 #[test]
+fn an_elementwise_operator_keeps_the_channels_last() {
+    threaded(|engine| {
+        let like_input = |node: &opweave_plugin::Node| {
+            node.infer_output(0, Some(DType::F32), node.input(0)?.shape())
+        };
+        let declare = |name| unary(name).pure().never_blocks().infer(like_input);
+        register_fn(engine, declare("Each").elementwise(), forward);
+        register_fn(engine, declare("Whole"), forward);
+        let mut random = opweave_tests::models::Random::new(1);
+        let (x, w) = (random.tensor(&[1, 8, 9], 0.0, 1.0), random.tensor(&[8, 8, 3], 0.0, 1.0));
+        let [each, whole] = ["test.Each", "test.Whole"].map(|operator| {
+            let graph = (Graph::new().input("x", DType::F32, [1, 8, 9]).constant("w", w.clone()))
+                .node(Node::new("first", "Conv").inputs(["x", "w"]))
+                .node(Node::new("between", operator).inputs(["first"]))
+                .node(Node::new("y", "Conv").inputs(["between", "w"]));
+            let predictor = engine.predictor(graph.output("y", "y")).unwrap();
+            (nodes(&predictor).len(), predictor.run([("x", x.clone())]).unwrap()["y"].clone())
+        });
+        assert_eq!([each.0, whole.0], [5, 7]);
+        assert_eq!(each.1, whole.1);
+    });
+}
+
+#[test]
 fn sizes_are_followed_through_an_operator_that_copies() {
     threaded(|engine| {
         for (name, port, left) in

@@ -39,6 +39,21 @@ fn long_kernels_stop_at_their_deadline() {
     });
 }
 
+/// The graph and its inputs are small, so the calling thread runs it.
+#[test]
+fn long_kernels_stop_at_their_deadline_behind_small_inputs() {
+    everywhere(|engine| {
+        let graph = (Graph::new().input("side", DType::I64, [2]))
+            .node(Node::new("square", "ConstantOfShape").inputs(["side"]))
+            .node(Node::new("image", "Unsqueeze").inputs(["square", "axes"]))
+            .constant("axes", vec![0_i64, 1])
+            .node(Node::new("y", "MaxPool").inputs(["image"]).attr("kernel_shape", [1000, 1000]));
+        let predictor = engine.predictor(graph.output("y", "y")).unwrap();
+        let error = predictor.run_with([("side", Tensor::from(vec![2000_i64; 2]))], &within(300));
+        assert_eq!(error.unwrap_err().kind(), ErrorKind::Deadline);
+    });
+}
+
 #[test]
 fn a_missed_deadline_names_the_node_that_was_running() {
     everywhere(|engine| {

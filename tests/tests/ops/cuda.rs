@@ -96,8 +96,6 @@ fn kernels_match_the_cpu_on_awkward_shapes() {
     cases.retain(|case| {
         operators.iter().any(|op| op.to_string() == case.operator && op.devices.contains(&"cuda"))
     });
-    // Only the CPU uses that method, whose results are too coarse to compare with.
-    cases.retain(|case| !case.title.contains("winograd"));
     let (floats, others): (Vec<_>, _) = (cases.into_iter())
         .partition(|case| matches!(&case.expected, Some(Ok(all)) if all[0].dtype() == DType::F32));
     check_on(GPU, &engine, &floats, &[Feed::Weights]);

@@ -65,9 +65,9 @@ fn with_results(reference: &Engine, mut cases: Vec<Case>) -> Vec<Case> {
 }
 
 fn engine(configure: impl FnOnce(&mut Config)) -> Engine {
-    let mut config = Config::default();
+    let mut config = opweave_tests::config();
     config.cpu_threads = 3;
-    // A folded node is not rewritten, so cases ask for this method by name to get it with every feed.
+    // Only constant weights get this method, so its rounding would depend on the feed.
     config.skip_passes = vec!["winograd".into()];
     configure(&mut config);
     Engine::new(config).unwrap()
@@ -221,6 +221,21 @@ fn every_case_holds_however_it_is_fed() {
 #[test]
 fn threads_packing_and_reuse_change_no_result() {
     check(&engine(|_| ()), &awkward_cases(), &FEEDS);
+}
+
+#[test]
+fn threads_change_no_result_of_winograds_method() {
+    let reference = engine(|config| config.engine_type = EngineType::Naive);
+    let mut cases = awkward_cases();
+    cases.retain(|case| case.title.starts_with("opweave.private.ChannelsLastConv pads=[1,1,1,1]"));
+    assert_eq!(cases.len(), 2);
+    for case in &mut cases {
+        case.attrs.push(("winograd".into(), true.into()));
+        let results = run(&reference, case, Feed::Weights).unwrap().1;
+        assert_ne!(Some(Ok(results.clone())), case.expected, "the method was not used");
+        case.expected = Some(Ok(results));
+    }
+    check(&engine(|_| ()), &cases, &[Feed::Weights]);
 }
 
 #[test]

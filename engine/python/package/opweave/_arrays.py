@@ -11,7 +11,7 @@ import numpy as np
 from numpy.ma import MaskedArray, is_masked
 from numpy.typing import NDArray
 
-from opweave._opweave import invalid_input, unsupported
+from opweave._opweave import Offer, invalid_input, unsupported
 
 if TYPE_CHECKING:
     from typing_extensions import CapsuleType
@@ -41,7 +41,6 @@ _NARROW = {
     "f4e2m1": ("float4_e2m1fn", "f32"),
 }
 _DLPACK_VERSION = (1, 0)
-_CPU = (1, 0)
 # Any bytes survive the way out and back in.
 _UTF8 = ("utf-8", "surrogateescape")
 
@@ -76,9 +75,10 @@ def to_output(name: str, value: _Output) -> Any:
     if value is None or isinstance(value, dict):
         return value
     if isinstance(value, list):
-        return [item if type(item) is dict else to_output(name, item) for item in value]
+        are_maps = bool(value) and type(value[0]) is dict
+        return value if are_maps else [to_output(name, item) for item in value]
     if not isinstance(value, tuple):
-        return np.from_dlpack(_Offer(value))
+        return np.from_dlpack(Offer(value))
     if isinstance(value[0], list):
         shape, strings = value
         return np.array([string.decode(*_UTF8) for string in strings], object).reshape(shape)
@@ -87,7 +87,7 @@ def to_output(name: str, value: _Output) -> Any:
         raise unsupported(
             f"output `{name}` is {narrow}, which NumPy lacks; `pip install --upgrade ml_dtypes`"
         )
-    return np.from_dlpack(_Offer(bits)).view(dtype)
+    return np.from_dlpack(Offer(bits)).view(dtype)
 
 
 def _value(given: Any, types: list[str]) -> _Value:
@@ -181,18 +181,3 @@ def _capsule(producer: Any) -> CapsuleType:
     except TypeError:  # It is from before DLPack 1.0.
         capsule = producer.__dlpack__()
     return cast("CapsuleType", capsule)
-
-
-class _Offer:
-    """Offers a capsule to NumPy."""
-
-    __slots__ = ("_capsule",)
-
-    def __init__(self, capsule: CapsuleType) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **_wishes: object) -> CapsuleType:
-        return self._capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU

@@ -1,4 +1,5 @@
-from typing import Literal, TypeAlias, final
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias, final
 
 from typing_extensions import CapsuleType
 
@@ -6,6 +7,7 @@ __all__ = [
     "VERSION",
     "Engine",
     "Error",
+    "Offer",
     "Predictor",
     "close_log",
     "invalid_input",
@@ -59,11 +61,25 @@ class Predictor:
     def clone(self) -> Predictor: ...
     def run(
         self,
-        inputs: list[tuple[str, _Value]],
+        given: Mapping[str, object],
+        are_prepared: bool,
         timeout: float | None,
         priority: str,
         is_main_thread: bool,
-    ) -> dict[str, _Output]: ...
+    ) -> dict[str, Any] | None: ...
+
+@final
+class Offer:
+    def __new__(cls, capsule: CapsuleType) -> Offer: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: object = None,
+        dl_device: object = None,
+        copy: object = None,
+    ) -> CapsuleType: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 def invalid_input(message: str) -> Error: ...
 def unsupported(message: str) -> Error: ...

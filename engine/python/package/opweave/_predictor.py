@@ -124,16 +124,16 @@ class Predictor:
         Raises:
             Error: If an input is wrong, an operator fails or the time runs out.
         """
-        if not hasattr(inputs, "items"):
-            raise TypeError(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
-        native = self._native()
-        values = [
-            (name, to_value(name, given, native.input_types(name)))
-            for name, given in inputs.items()
-        ]
+        native, outputs = self._native(), None
         is_main_thread = threading.get_ident() == threading.main_thread().ident
-        outputs = native.run(values, timeout, priority, is_main_thread)
-        return {name: to_output(name, value) for name, value in outputs.items()}
+        if type(inputs) is dict:
+            outputs = native.run(inputs, False, timeout, priority, is_main_thread)
+        if outputs is None:
+            outputs = native.run(_prepare(native, inputs), True, timeout, priority, is_main_thread)
+        for name, value in (outputs := outputs or {}).items():
+            if type(value) is not np.ndarray:
+                outputs[name] = to_output(name, value)
+        return outputs
 
     def clone(self) -> Predictor:
         """One that shares the plan and the weights, and whose ordered state starts anew."""
@@ -165,8 +165,8 @@ class Predictor:
         return f"<opweave.Predictor of {self._recipe['graph']}>"
 
     def _native(self) -> _opweave.Predictor:
-        if (native := self._planned_here()) is not None:
-            return native
+        if (planned := self._planned) and planned[0] is _engine.current:
+            return planned[1]
         with _engine.lock:
             return self._planned_here() or self._inherit() or self._plan()
 
@@ -206,6 +206,12 @@ class Predictor:
             options, secrets[path] = _engine.load_plugin(path, given, withheld)
             plugins.append((path, options))
         self._secrets, self._recipe["plugins"] = secrets, plugins
+
+
+def _prepare(native: _opweave.Predictor, inputs: Mapping[str, _Input]) -> dict[str, object]:
+    if not hasattr(inputs, "items"):
+        raise TypeError(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
+    return {name: to_value(name, given, native.input_types(name)) for name, given in inputs.items()}
 
 
 def _absolute(path: _Path) -> str:

@@ -56,6 +56,7 @@ impl Engine {
     /// Makes an engine with the built-in operators. Threads start when there is work for them.
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
+        config.limit_simd()?;
         let profile = config.profile.as_deref().map(Profile::create).transpose()?;
         let limit = Limit::new(config.memory_limit);
         let is_naive = config.engine_type == EngineType::Naive;

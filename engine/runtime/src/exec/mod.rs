@@ -1,7 +1,9 @@
 //! One run of a plan: its values, and the operations that compute them.
 //!
 //! Each segment is one operation, which writes a variable of its own and reads those of the segments
-//! before it. The variables carry only order. Tensors travel through slots, and the last reader takes
+//! before it. The many segments of a bundle share one operation for each thread instead.
+//!
+//! The variables carry only order. Tensors travel through slots, and the last reader takes
 //! a tensor out of its slot, so that it can be changed in place or freed.
 //!
 //! A failure leaves its step's slots empty, and a step that finds one empty is skipped. So exactly what
@@ -13,6 +15,7 @@ mod ordered;
 mod pending;
 mod push;
 mod segment;
+mod shares;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
@@ -25,8 +28,8 @@ pub(crate) use self::ordered::OrderedStates;
 pub use self::pending::{Canceller, PendingRun};
 use crate::base::{Error, ErrorKind, Result, Timer, log_safely};
 use crate::operator::host::{PredictorSettings, RunSettings};
-use crate::plan::{Plan, Source, ValueId};
-use crate::tensor::{Tensor, Tensors};
+use crate::plan::{BRIEF_ELEMENTS, Plan, Source, ValueId};
+use crate::tensor::{DType, Tensor, Tensors};
 
 const NOT_RUNNING: usize = usize::MAX;
 
@@ -59,6 +62,8 @@ pub(crate) struct Run {
     slots: Box<[Mutex<Slot>]>,
     /// Whether it fails in place of waiting for room.
     refuses: bool,
+    /// Whether it ends too soon for a deadline to need a thread that only watches.
+    is_brief: bool,
     ending: Ending,
     /// For a run with a deadline: the step that each segment is at, or [`NOT_RUNNING`].
     running: Box<[AtomicUsize]>,
@@ -80,7 +85,14 @@ impl Run {
             (predictor.resources.gpus.take_streams(plan.streams), Ending::default());
         let watched = if settings.deadline.is_some() { plan.segments.len() } else { 0 };
         let (running, turns) = ((0..watched).map(|_| NOT_RUNNING.into()).collect(), 0.into());
+        let is_small = |input: &Tensor| {
+            input.len() <= BRIEF_ELEMENTS
+                && input.dtype() != DType::String
+                && !input.dtype().is_container()
+        };
+        let is_brief = watched > 0 && plan.is_brief && inputs.iter().all(is_small);
         let run = Self {
+            is_brief,
             plan,
             states,
             predictor,

@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use opweave_scheduler::{Batch, Scope, Var, Wait};
 
+use smallvec::SmallVec;
+
+use super::shares::Shares;
 use super::{Executor, Run};
 use crate::base::{Alarm, Error, ErrorKind, Result};
 use crate::tensor::Tensors;
@@ -56,6 +59,12 @@ impl Run {
             let batch = self.batch(scope, takes_turns)?;
             return self.outcome(if self.refuses { batch.or_refuse() } else { batch }.run());
         }
+        if self.is_brief {
+            match self.batch(scope, takes_turns)?.or_refuse().run() {
+                Err(error) if error.kind() == ErrorKind::Overloaded => self.reset_turns(),
+                ended => return self.outcome(ended),
+            }
+        }
         let wait = |mut wait: Wait<()>| match deadline {
             Some(deadline) => wait.wait_until(deadline),
             None => wait.wait(),
@@ -103,17 +112,36 @@ impl Run {
         takes_turns: bool,
     ) -> Result<Batch<'s>> {
         let batch = scope.batch();
-        let ends: Vec<_> = self.plan.segments.iter().map(|_| scope.var(())).collect();
-        for (number, segment) in self.plan.segments.iter().enumerate() {
-            let (run, first) = (self.clone(), &self.plan.steps[segment.steps[0]]);
-            let after: Vec<_> = segment.after.iter().map(|&other| ends[other].read()).collect();
-            // An overwrite, so that a failed or skipped run does not stop later ones.
-            let state = self.states.steps.get(&segment.steps[0]).filter(|_| takes_turns);
-            let access = (after, ends[number].write(), state.map(|(_, turn)| turn.overwrite()));
-            let op = batch.op(first.name.clone(), access).priority(self.settings.priority);
-            let op = if first.may_block() { op.blocking() } else { op };
-            let turn = self.turn(segment.steps[0]);
-            op.push(move |context, _| Ok(run.segment(number, turn, context)?))?;
+        let threads = self.predictor.resources.pool_threads;
+        let mut ends = Vec::<SmallVec<[Var<()>; 1]>>::with_capacity(self.plan.bundles.len());
+        for (place, bundle) in self.plan.bundles.iter().enumerate() {
+            let (count, mut own) = (bundle.segments.len(), SmallVec::new());
+            let shares = (count > 1).then(|| Shares::new(count, threads));
+            for part in 0..count.min(threads) {
+                let number = bundle.segments[shares.as_ref().map_or(0, |it| it.range(part).start)];
+                let (run, at, end) =
+                    (self.clone(), self.plan.segments[number].steps[0], scope.var(()));
+                let after: Vec<_> =
+                    bundle.after.iter().flat_map(|&other| &ends[other]).map(Var::read).collect();
+                // An overwrite, so that a failed or skipped run does not stop later ones.
+                let state = self.states.steps.get(&at).filter(|_| takes_turns);
+                let access = (after, end.write(), state.map(|(_, turn)| turn.overwrite()));
+                let first = &self.plan.steps[at];
+                let op = batch.op(first.name.clone(), access).priority(self.settings.priority);
+                let op = if first.may_block() { op.blocking() } else { op };
+                let (turn, shares) = (self.turn(at), shares.clone());
+                op.push(move |context, _| match shares {
+                    None => Ok(run.segment(number, turn, context)?),
+                    Some(shares) => {
+                        let segments = &run.plan.bundles[place].segments;
+                        Ok(shares
+                            .take(part)
+                            .try_for_each(|it| run.segment(segments[it], None, context))?)
+                    }
+                })?;
+                own.push(end);
+            }
+            ends.push(own);
         }
         Ok(batch)
     }

@@ -67,6 +67,7 @@ impl Plan {
             reads: self.reads.clone(),
             ordered_steps: self.ordered_steps.clone(),
             segments: self.segments.clone(),
+            bundles: self.bundles.clone(),
             _weights: vec![],
             ..*self
         })

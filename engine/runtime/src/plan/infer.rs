@@ -1,5 +1,6 @@
 //! Learns what can be known before a run, computes what is constant, and drops what is unused.
 
+use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
@@ -38,6 +39,9 @@ pub(super) fn infer_and_fold(
     let mut kept = Vec::new();
     let mut inference = Inference { flat, settings, folder, sizes, follows_sizes, last_symbol };
     let result = inference.nodes(nodes, expectations, &mut kept);
+    if follows_sizes {
+        inference.sizes.merge(&mut kept, &inference.flat.values, &mut HashMap::new());
+    }
     flat.nodes = kept;
     result
 }
@@ -83,6 +87,9 @@ impl Inference<'_> {
             && let Some(constant) = self.sizes.follow(&node, self.flat, self.settings)
         {
             (outputs, is_folded) = (vec![Known::constant(constant)], true);
+        }
+        if let [output] = &mut outputs[..] {
+            self.sizes.refine(&node, self.flat, output);
         }
         self.record(&node.outputs, outputs);
         Ok((!is_folded).then_some(node))

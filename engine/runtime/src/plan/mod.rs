@@ -3,6 +3,7 @@
 //! scheduler runs.
 
 mod bind;
+mod bundle;
 pub(crate) mod control;
 mod describe;
 mod folding;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use opweave_scheduler::Name;
 
+use self::bundle::Bundle;
 use self::control::Flow;
 pub use self::describe::GraphInfo;
 pub(crate) use self::describe::describe;
@@ -33,6 +35,10 @@ use crate::graph::{Graph, Input, ValueInfo};
 use crate::operator::host::{Kernel, Known, PredictorSettings, States};
 use crate::tensor::Tensor;
 use crate::tensor::memory::Reservation;
+
+/// The most steps of a [brief](Plan::is_brief) run, and the most elements of its inputs and constants.
+const BRIEF_STEPS: usize = 64;
+pub(crate) const BRIEF_ELEMENTS: usize = 4096;
 
 /// A value's number: first in the flat graph, then as a slot of a run.
 pub(crate) type ValueId = usize;
@@ -84,13 +90,17 @@ pub(crate) struct Plan {
     pub(crate) steps: Vec<Step>,
     /// The steps that have ordered state.
     pub(crate) ordered_steps: Vec<usize>,
-    /// In push order.
+    /// Each comes after those that it waits for.
     pub(crate) segments: Vec<Segment>,
+    /// The same, in push order.
+    pub(crate) bundles: Vec<Bundle>,
     /// How many compute streams a run uses.
     pub(crate) streams: usize,
     /// Whether any step [waits](Step::waits), and whether any [may block](Step::may_block).
     waits: bool,
     may_block: bool,
+    /// Whether it is a few predictable built-in steps on small constants, so that small inputs rarely take long.
+    pub(crate) is_brief: bool,
     /// Counts the weights, its subgraphs' too, against the memory limit.
     _weights: Vec<Reservation>,
 }
@@ -210,7 +220,7 @@ impl Step {
     }
 }
 
-/// Steps that run one after another as one operation.
+/// Steps that run one after another.
 #[derive(Clone)]
 pub(crate) struct Segment {
     pub(crate) steps: Vec<usize>,
@@ -266,6 +276,21 @@ impl Plan {
         let needs = plan.needs();
         plan.streams = streams::assign(&mut plan.steps, &needs);
         plan.segments = segment::segments(&plan.steps, needs);
+        plan.bundles = bundle::bundles(&plan.segments, |segment| {
+            let first = &plan.steps[segment.steps[0]];
+            !first.may_block() && !first.stands_alone()
+        });
+        let is_small =
+            |source: &Source| !matches!(source, Source::Constant(it) if it.len() > BRIEF_ELEMENTS);
+        // Small inputs can still make large values. Built-in kernels then watch the deadline themselves.
+        let is_built_in =
+            |step: &Step| step.kernel().is_some_and(|it| it.operator.info.plugin.is_none());
+        let is_brief = |step: &Step| {
+            is_built_in(step) && step.only_computes() && step.inputs.iter().all(is_small)
+        };
+        plan.is_brief = plan.segments.len() == 1
+            && plan.steps.len() <= BRIEF_STEPS
+            && plan.steps.iter().all(is_brief);
         plan
     }
 

@@ -42,6 +42,12 @@ impl FlatNode {
         info.domain == domain && info.name == name
     }
 
+    /// Whether its operator is built in, in any domain, and has no subgraphs and no effect.
+    pub(super) fn is_plain(&self) -> bool {
+        let info = &self.spec.operator.info;
+        info.plugin.is_none() && info.pure && self.control.is_none()
+    }
+
     pub(super) fn input(&self, position: usize) -> Option<ValueId> {
         *self.inputs.get(position)?
     }

@@ -15,8 +15,21 @@ use crate::base::{Error, Result, ensure};
 #[derive(Default)]
 struct Parts {
     list: Vec<Tensor>,
+    /// Whether `list` is the keys and the matrix of a sequence of maps, and not its items.
+    is_table: bool,
     /// Counts the growth of a list against the memory limit.
     reserved: Vec<Reservation>,
+}
+
+impl Parts {
+    fn get(&self, index: usize) -> Result<Tensor> {
+        match &self.list[..] {
+            [keys, values] if self.is_table => {
+                Tensor::map(keys.clone(), values.view(index * keys.len(), &[keys.len()])?)
+            }
+            list => Ok(list[index].clone()),
+        }
+    }
 }
 
 impl Tensor {
@@ -49,6 +62,29 @@ impl Tensor {
         Ok(Self::holding(DType::Map, keys.len(), vec![keys, values]))
     }
 
+    /// A sequence with a map for each row of `values`. They are made only when they are asked for.
+    pub(crate) fn table(keys: Self, values: Self) -> Result<Self> {
+        ensure!(
+            matches!(keys.dtype, DType::I64 | DType::String)
+                && values.shape.get(1..) == Some(&keys.shape[..])
+                && keys.shape.len() == 1,
+            "maps take a vector of i64 or string keys and a row of as many values each, not {keys} and {values}"
+        );
+        ensure!(values.dtype != DType::String, "the values of several maps cannot be strings");
+        keys.raw().and(values.raw())?;
+        let table = Self::holding(DType::Sequence, values.shape[0], vec![keys, values]);
+        table.parts(DType::Sequence)?.lock().is_table = true;
+        Ok(table)
+    }
+
+    /// The keys and the matrix of values, if it is a sequence of maps that is stored so.
+    #[doc(hidden)]
+    pub fn as_table(&self) -> Option<(Self, Self)> {
+        let parts =
+            (self.dtype == DType::Sequence).then(|| self.parts(DType::Sequence).ok())??.lock();
+        parts.is_table.then(|| (parts.list[0].clone(), parts.list[1].clone()))
+    }
+
     /// The optional value that is not there. One that is there is just that value.
     pub fn none() -> Self {
         Self::holding(DType::None, 0, vec![])
@@ -56,7 +92,8 @@ impl Tensor {
 
     /// The items, if it is a sequence.
     pub fn items(&self) -> Result<Vec<Self>> {
-        Ok(self.parts(DType::Sequence)?.lock().list[..self.len()].to_vec())
+        let parts = self.parts(DType::Sequence)?.lock();
+        (0..self.len()).map(|index| parts.get(index)).collect()
     }
 
     /// One item, if it is a sequence.
@@ -76,14 +113,17 @@ impl Tensor {
             DType::Map => (DType::Map, 2),
             _ => (DType::Sequence, self.len()),
         };
-        let list = &self.parts(dtype)?.lock().list;
+        let parts = self.parts(dtype)?.lock();
         ensure!(index < len, "index {index} is out of range for a {dtype} of length {len}");
-        Ok(list[index].clone())
+        parts.get(index)
     }
 
     /// This sequence and one more item. A list that others hold is copied, so that a constant or a
     /// caller's input never keeps later items alive.
     pub(crate) fn appended(&self, item: Self, pool: &Arc<Pool>) -> Result<Self> {
+        if self.as_table().is_some() {
+            return Self::sequence(self.items()?)?.appended(item, pool);
+        }
         let (mut parts, len) = (self.parts(DType::Sequence)?.lock(), self.len());
         check_item(&item, parts.list[..len].first().unwrap_or(&item))?;
         if Arc::strong_count(&self.storage) > 1 || parts.list.len() > len {
@@ -111,6 +151,9 @@ impl Tensor {
     }
 
     fn with_unlent_parts(self, pool: &Arc<Pool>) -> Result<Self> {
+        if let Some((keys, values)) = self.as_table() {
+            return Self::table(keys.unlent(pool)?, values.unlent(pool)?);
+        }
         let parts = self.all_parts().into_iter().map(|part| part.unlent(pool));
         Ok(Self::holding(self.dtype, self.len(), parts.collect::<Result<_>>()?))
     }
@@ -165,6 +208,22 @@ mod tests {
         assert_eq!(items, [vec![], vec![item(1)], vec![item(2)]]);
         let error = one.appended(Tensor::scalar(1_f32), &pool).unwrap_err();
         assert_eq!(error.message(), "a sequence's items must have one type, not i64 and f32");
+    }
+
+    #[test]
+    fn a_table_is_the_sequence_of_its_rows() {
+        let pool = Pool::without_cache(Limit::new(1 << 20), Box::new(Allocation::on_heap));
+        let keys = Tensor::from(vec![7_i64, 9]);
+        let map = |first: f32| Tensor::map(keys.clone(), vec![first, first + 1.0].into()).unwrap();
+        let values = Tensor::new(&[2, 2], vec![0_f32, 1.0, 2.0, 3.0]).unwrap();
+        let table = Tensor::table(keys.clone(), values.clone()).unwrap();
+        assert_eq!(table, Tensor::sequence(vec![map(0.0), map(2.0)]).unwrap());
+        assert!(table.item(1).unwrap() == map(2.0) && table.item(2).is_err());
+        assert_eq!(
+            table.appended(map(4.0), &pool).unwrap().items().unwrap(),
+            [0.0, 2.0, 4.0].map(map)
+        );
+        assert!(Tensor::table(keys, values.reshape(&[1, 4]).unwrap()).is_err());
     }
 
     #[test]

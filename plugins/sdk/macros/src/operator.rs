@@ -18,8 +18,8 @@ pub(crate) const NOT_GENERIC: &str = "an operator cannot be generic: name one el
     leave lifetimes out, or build it with `Operator::new` to accept several types";
 
 /// The methods of `Operator` that take no argument.
-const PROPERTIES: [&str; 6] =
-    ["pure", "never_blocks", "random", "predictable", "costly", "uses_every_thread"];
+const PROPERTIES: [&str; 7] =
+    ["pure", "never_blocks", "random", "predictable", "costly", "uses_every_thread", "elementwise"];
 
 #[derive(Default)]
 struct Options {

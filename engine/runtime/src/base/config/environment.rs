@@ -63,6 +63,7 @@ struct Variables {
     opweave_engine_type: Option<String>,
     opweave_cpu_threads: Option<usize>,
     opweave_math_threads: Option<usize>,
+    opweave_simd: Option<String>,
     opweave_device: Option<String>,
     opweave_max_pending: Option<usize>,
     opweave_memory_limit: Option<String>,
@@ -88,6 +89,7 @@ impl Variables {
         })?;
         set(&mut config.cpu_threads, self.opweave_cpu_threads, Some)?;
         config.math_threads = self.opweave_math_threads.or(config.math_threads);
+        set(&mut config.simd, self.opweave_simd, Some)?;
         set(&mut config.device, self.opweave_device, |name| name.parse().ok())?;
         set(&mut config.max_pending, self.opweave_max_pending, Some)?;
         set(&mut config.memory_limit, self.opweave_memory_limit, |size| parse_size(&size))?;

@@ -12,7 +12,7 @@ use std::time::Duration;
 pub(crate) use self::memory::usable_memory;
 #[cfg(test)]
 pub(crate) use self::table::PASSES;
-use self::table::{Row, TABLE};
+use self::table::{Row, SIMD, TABLE};
 use crate::base::{Error, Result};
 
 pub(crate) const MOST_THREADS: usize = 4096;
@@ -33,6 +33,9 @@ pub struct Config {
     pub cpu_threads: usize,
     /// `OPWEAVE_MATH_THREADS`: the default thread budget of one operation; `None` is `cpu_threads`.
     pub math_threads: Option<usize>,
+    /// `OPWEAVE_SIMD`: the widest instructions that built-in operators use in this process. It is
+    /// `auto`, `avx512`, `avx2`, `neon` or `scalar`.
+    pub simd: String,
     /// `OPWEAVE_DEVICE`: where operators run if they have a kernel for it.
     pub device: Device,
     /// `OPWEAVE_MAX_PENDING`: how many pending operations make a new run wait.
@@ -111,6 +114,7 @@ impl Default for Config {
             engine_type: EngineType::Threaded,
             cpu_threads: pools.cpu_threads.min(MOST_THREADS),
             math_threads: None,
+            simd: "auto".into(),
             device: Device::Cpu,
             max_pending: pools.max_pending,
             memory_limit: ((usable_memory() / 4 * 3) >> 20).max(1) << 20,
@@ -138,6 +142,14 @@ impl Config {
             Setting { name: row.name, value, source, meaning: row.meaning }
         };
         TABLE.iter().map(setting).collect()
+    }
+
+    /// Keeps the built-in operators to the instructions that it allows.
+    pub(crate) fn limit_simd(&self) -> Result<()> {
+        let limited =
+            if self.simd == "auto" { Ok(()) } else { opweave_ops::limit_simd(&self.simd) };
+        limited
+            .map_err(|error| Error::invalid(format_args!("{SIMD} is {:?}, but {error}", self.simd)))
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

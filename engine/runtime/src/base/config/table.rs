@@ -6,16 +6,20 @@ use super::{Config, MOST_THREADS};
 use crate::base::Error;
 
 /// The planner's passes, in its order.
-pub(crate) const PASSES: [&str; 9] = [
+pub(crate) const PASSES: [&str; 13] = [
     "fold",
     "sizes",
+    "half",
     "quantised",
     "layer-norm",
     "gelu",
+    "rotary",
     "attention",
     "batch-norm",
     "epilogue",
+    "layout",
     "winograd",
+    "elementwise",
 ];
 
 fn is_pass(name: &str) -> bool {
@@ -38,6 +42,7 @@ pub(super) struct Row {
 
 pub(super) const THREADS: &str = "a whole number from 1 to 4096";
 pub(super) const PATH: &str = "CUSTOM_OP_PATH";
+pub(super) const SIMD: &str = "OPWEAVE_SIMD";
 pub(super) const PROFILE: &str = "OPWEAVE_PROFILE";
 
 /// What a row has unless it says otherwise.
@@ -106,6 +111,15 @@ pub(super) const TABLE: &[Row] = &[
         show: |config| config.math_threads.unwrap_or(config.cpu_threads).to_string(),
     },
     Row {
+        name: SIMD,
+        meaning: "Widest instructions for built-in operators",
+        note: "It holds for the whole process. See [instruction sets](operators.md#instruction-sets)",
+        allowed: "auto, avx512, avx2, neon or scalar",
+        is_valid: |config| ["auto", "avx512", "avx2", "neon", "scalar"].contains(&&*config.simd),
+        show: |config| config.simd.clone(),
+        ..PLAIN
+    },
+    Row {
         name: "OPWEAVE_DEVICE",
         meaning: "Where operators run if they can",
         note: "See [CUDA](cuda.md)",
@@ -145,7 +159,7 @@ pub(super) const TABLE: &[Row] = &[
         name: "OPWEAVE_SKIP_PASSES",
         meaning: "Optimisations of the graph to leave out",
         note: "See [optimisations](operators.md#optimisations)",
-        allowed: "all, or some of fold, sizes, quantised, layer-norm, gelu, attention, batch-norm, epilogue and winograd, with commas between",
+        allowed: "all, or some of fold, sizes, half, quantised, layer-norm, gelu, rotary, attention, batch-norm, epilogue, layout, winograd and elementwise, with commas between",
         is_valid: |config| config.skip_passes.iter().all(|name| is_pass(name)),
         show: |config| config.skip_passes.join(","),
         ..PLAIN

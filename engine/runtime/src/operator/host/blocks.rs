@@ -11,11 +11,14 @@ use super::node::Planning;
 use super::serve;
 use crate::base::Device;
 use crate::tensor::Identity;
-use crate::tensor::memory::Block;
+use crate::tensor::memory::{Arena, Block};
 
-/// The blocks that the kernels of one plan have offered to each other.
+/// The blocks that the kernels of one plan have offered to each other, and where its blocks lie.
 #[derive(Default)]
-pub(crate) struct SharedBlocks(RefCell<HashMap<Key, Weak<Block>>>);
+pub(crate) struct SharedBlocks {
+    offered: RefCell<HashMap<Key, Weak<Block>>>,
+    arena: RefCell<Arena>,
+}
 
 /// The plugin's address, the device, the constant, and the plugin's name for the layout.
 type Key = (usize, Option<Device>, Identity, Vec<u8>);
@@ -49,7 +52,14 @@ pub(super) unsafe extern "C" fn block_new(
     // SAFETY: the ABI.
     serve(|| unsafe {
         let planning = &*node.cast::<Planning<'_>>();
-        give(Arc::new(planning.resources.host.block(bytes as usize)?), block, data);
+        let (pool, bytes) = (&planning.resources.host, bytes as usize);
+        let new = match planning.shared.filter(|_| pool.has_plain_memory()) {
+            Some(shared) => {
+                pool.block_from(bytes, &|bytes| shared.arena.borrow_mut().allocate(bytes))?
+            }
+            None => pool.block(bytes)?,
+        };
+        give(Arc::new(new), block, data);
         Ok(())
     })
 }
@@ -74,7 +84,7 @@ pub(super) unsafe extern "C" fn block_share(
     if let Some(((shared, key), block)) =
         planning.shared.zip(planning.key(input, layout)).zip(block)
     {
-        shared.0.borrow_mut().insert(key, Arc::downgrade(block));
+        shared.offered.borrow_mut().insert(key, Arc::downgrade(block));
     }
 }
 
@@ -87,7 +97,7 @@ pub(super) unsafe extern "C" fn block_find(
 ) -> u32 {
     // SAFETY: the ABI.
     let (planning, layout) = unsafe { (&*node.cast::<Planning<'_>>(), layout.as_bytes()) };
-    let find = || planning.shared?.0.borrow().get(&planning.key(input, layout)?)?.upgrade();
+    let find = || planning.shared?.offered.borrow().get(&planning.key(input, layout)?)?.upgrade();
     // SAFETY: the ABI.
     find().map(|found| unsafe { give(found, block, data) }).is_some().into()
 }

@@ -30,6 +30,9 @@ unsafe extern "C" fn make(
             let parts = parts.collect::<Result<Vec<_>>>()?;
             match (raw::dtype(dtype)?, &parts[..]) {
                 (DType::Sequence, _) => Tensor::sequence(parts),
+                (DType::Map, [keys, values]) if values.shape().len() == 2 => {
+                    Tensor::table(keys.clone(), values.clone())
+                }
                 (DType::Map, [keys, values]) => Tensor::map(keys.clone(), values.clone()),
                 (DType::None, []) => Ok(Tensor::none()),
                 (dtype, _) => Err(Error::misuse(format_args!("{count} parts make no {dtype}"))),

@@ -223,8 +223,8 @@ impl<'a> Frame<'a> {
 
     /// Whether the run has been cancelled. Any thread.
     pub(super) fn is_cancelled(&self) -> bool {
-        // In naive mode no other thread is there to cancel it.
-        if self.predictor.resources.is_naive && self.run.is_late() {
+        // In naive mode, and for a brief run, no other thread is there to cancel it.
+        if self.run.is_late() {
             return true;
         }
         match &self.later {

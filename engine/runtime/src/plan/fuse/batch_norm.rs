@@ -1,28 +1,77 @@
-//! Batch normalisation by constants after a convolution, as a factor and a bias for each filter.
-//! The weights stay as they are, so loading copies none.
+//! Batch normalisation by constants after a convolution, as a factor and a bias for each filter, and
+//! likewise a product or a sum with a constant for each channel. The weights stay as they are, so
+//! loading copies none.
 
-use super::editor::Editor;
+use super::editor::{Editor, either_way};
 use super::epilogue::{BIAS, CONV, SCALE};
 use super::{Fused, Operand};
-use crate::plan::FlatNode;
+use crate::plan::{FlatNode, ValueId};
+use crate::tensor::Tensor;
+
+/// For each channel, the map from `x` to `(x - mean) * factor + shift`, as those three.
+pub(super) type Maps = Vec<[f64; 3]>;
 
 pub(super) fn rule(graph: &Editor<'_>, root: &FlatNode) -> Option<Fused> {
-    (root.built_in()? == "BatchNormalization" && !root.flag("training_mode")).then_some(())?;
-    let conv = graph.inner(root.input(0)?, "Conv")?;
-    let filters = usize::try_from(*graph.shape(conv.outputs[0])?.get(1)?).ok()?;
-    let floats =
-        |value| graph.constant(value)?.data::<f32>().ok().filter(|all| all.len() == filters);
-    let [scale, shift, mean, variance] = [1, 2, 3, 4].map(|at| floats(root.input(at)?));
-    let (scale, shift, mean, variance) = (scale?, shift?, mean?, variance?);
-    let bias = conv.input(BIAS).map_or(Some(&[][..]), floats)?;
-    let epsilon = root.float("epsilon")?;
+    if let Some(maps) = normalisation(root, |value| graph.constant(value)) {
+        return after_conv(graph, root.input(0)?, &maps);
+    }
+    [("Mul", 1), ("Add", 2)].into_iter().find_map(|(operator, place)| {
+        either_way(root, operator).find_map(|(sums, numbers)| {
+            let (numbers, shape) = (graph.constant(numbers)?, graph.shape(sums)?);
+            let along_channels = numbers.shape().iter().rev().nth(shape.len().checked_sub(2)?)
+                == Some(&numbers.len());
+            let map = |&number: &f32| {
+                std::array::from_fn(
+                    |at| if at == place { number.into() } else { [0.0, 1.0, 0.0][at] },
+                )
+            };
+            let numbers = numbers.data::<f32>().ok().filter(|_| along_channels)?;
+            conv_behind(graph, sums)
+                .and_then(|_| after_conv(graph, sums, &numbers.iter().map(map).collect::<Maps>()))
+        })
+    })
+}
 
-    let fold = |at: usize| {
-        let factor = f64::from(scale[at]) / (f64::from(variance[at]) + epsilon).sqrt();
-        let offset = f64::from(bias.get(at).copied().unwrap_or(0.0)) - f64::from(mean[at]);
-        (factor as f32, (offset * factor + f64::from(shift[at])) as f32)
+/// What a node does, if it is a batch normalisation by constants.
+pub(super) fn normalisation<'c>(
+    node: &FlatNode,
+    constant: impl Fn(ValueId) -> Option<&'c Tensor>,
+) -> Option<Maps> {
+    (node.built_in()? == "BatchNormalization" && !node.flag("training_mode")).then_some(())?;
+    let floats =
+        |at| constant(node.input(at)?).filter(|it| it.shape().len() == 1)?.data::<f32>().ok();
+    let (scale, shift, mean, variance, epsilon) =
+        (floats(1)?, floats(2)?, floats(3)?, floats(4)?, node.float("epsilon")?);
+    [shift, mean, variance].iter().all(|it| it.len() == scale.len()).then_some(())?;
+    let map = |at: usize| {
+        [
+            mean[at].into(),
+            f64::from(scale[at]) / (f64::from(variance[at]) + epsilon).sqrt(),
+            shift[at].into(),
+        ]
     };
-    let (factors, biases): (Vec<_>, Vec<_>) = (0..filters).map(fold).unzip();
+    Some((0..scale.len()).map(map).collect())
+}
+
+fn conv_behind<'g>(graph: &'g Editor<'_>, sums: ValueId) -> Option<&'g FlatNode> {
+    graph.producer(sums, 1).filter(|node| {
+        node.built_in() == Some("Conv") || node.is(CONV) && node.attr("activation").is_none()
+    })
+}
+
+fn after_conv(graph: &Editor<'_>, sums: ValueId, maps: &Maps) -> Option<Fused> {
+    let conv =
+        conv_behind(graph, sums).filter(|conv| conv.input(super::epilogue::RESIDUAL).is_none())?;
+    (*graph.shape(sums)?.get(1)? == maps.len() as i64).then_some(())?;
+    let floats =
+        |value| graph.constant(value)?.data::<f32>().ok().filter(|all| all.len() == maps.len());
+    let [scale, bias] = [SCALE, BIAS].map(|at| conv.input(at).map_or(Some(&[][..]), floats));
+    let (scale, bias) = (scale?, bias?);
+    let fold = |(at, &[mean, factor, shift]): (usize, &[f64; 3])| {
+        let own = |numbers: &[f32], default| numbers.get(at).map_or(default, |&it| f64::from(it));
+        ((own(scale, 1.0) * factor) as f32, ((own(bias, 0.0) - mean) * factor + shift) as f32)
+    };
+    let (factors, biases): (Vec<_>, Vec<_>) = maps.iter().enumerate().map(fold).unzip();
     factors.iter().all(|factor| factor.is_finite()).then_some(())?;
     let fused = Fused::like(conv, CONV).input(SCALE, Operand::Constant(factors.into()));
     Some(fused.input(BIAS, Operand::Constant(biases.into())))

@@ -4,8 +4,7 @@ use opweave_abi as abi;
 
 use super::{Fused, Operand, Roots, Rule};
 use crate::base::Device;
-use crate::operator::attrs;
-use crate::operator::host::{Known, NodeSpec, PredictorSettings};
+use crate::operator::host::{Known, PredictorSettings};
 use crate::plan::{Flat, FlatNode, ValueId};
 use crate::tensor::{DType, Tensor};
 
@@ -48,12 +47,11 @@ impl<'a> Editor<'a> {
         Self { flat, settings, nodes, facts, device: None }
     }
 
-    pub(super) fn apply(&mut self, rule: Rule, roots: Roots) {
-        for at in 0..self.nodes.len() {
+    pub(super) fn apply(&mut self, rule: Rule, roots: Roots, order: impl Iterator<Item = usize>) {
+        for at in order {
             self.device = self.nodes[at].as_ref().and_then(|root| root.device);
             let root = self.nodes[at].as_ref().filter(|root| match (&root.outputs[..], roots) {
                 ([_], Roots::Any) => true,
-                (&[output], Roots::F32) => self.is_f32(output),
                 (&[output], _) => self.is_f32(output) && self.shape(output).is_some(),
                 _ => false,
             });
@@ -69,13 +67,10 @@ impl<'a> Editor<'a> {
 
     /// Declines if the new node could not run on the device, or would give another type or rank.
     fn replace(&mut self, at: usize, output: ValueId, fused: Fused) -> Option<()> {
-        let (Fused { name, operator: (domain, operator), .. }, settings) = (&fused, self.settings);
-        let (operator, opset) = settings.catalog.built_in(domain, operator)?;
-        if self.device.unwrap_or(settings.device) != Device::Cpu {
-            operator.kernel(abi::DEVICE_CUDA)?;
+        let (spec, settings) = (fused.spec(self.settings)?, self.settings);
+        if !self.is_on_cpu() {
+            spec.operator.kernel(abi::DEVICE_CUDA)?;
         }
-        let attrs = attrs::resolve(&operator.info.attrs, &fused.attrs).ok()?;
-        let spec = NodeSpec { name: name.clone(), operator, opset, attrs, num_outputs: 1 };
         let mut inputs: Vec<_> =
             fused.inputs.into_iter().map(|operand| self.value_of(operand)).collect();
         inputs.truncate(inputs.iter().rposition(Option::is_some)? + 1);
@@ -97,6 +92,20 @@ impl<'a> Editor<'a> {
             }
         }
         Some(())
+    }
+
+    /// Whether the node that a rule is looking back from runs on the CPU.
+    pub(super) fn is_on_cpu(&self) -> bool {
+        self.device.unwrap_or(self.settings.device) == Device::Cpu
+    }
+
+    /// Whether an operator takes these attributes, with this many inputs of which nothing is known.
+    pub(super) fn accepts(&self, fused: &Fused) -> bool {
+        let unknown = Known::default();
+        let inputs = vec![Some(&unknown); fused.inputs.len()];
+        fused
+            .spec(self.settings)
+            .is_some_and(|spec| spec.infer(&self.settings.resources, &inputs).is_ok())
     }
 
     fn value_of(&mut self, operand: Operand) -> Option<ValueId> {
@@ -154,6 +163,11 @@ impl<'a> Editor<'a> {
         let constant = self.constant(value).filter(|constant| constant.len() == 1)?;
         let float = constant.data::<f32>().map(|floats| floats[0].into());
         float.or_else(|_| constant.data::<i64>().map(|integers| integers[0] as f64)).ok()
+    }
+
+    /// The elements of a constant of `i64`.
+    pub(super) fn integers(&self, value: ValueId) -> Option<&[i64]> {
+        self.constant(value)?.data().ok()
     }
 
     /// Whether a value is a constant with a number for each position of the last axis of `of`.

@@ -1,15 +1,17 @@
 //! A bias, a residual and an activation, in that order, after a matrix product or a convolution.
 
+use opweave_abi as abi;
+
 use super::editor::{Editor, either_way};
 use super::{Fused, Operand, PRIVATE};
 use crate::plan::{FlatNode, ValueId};
 
 pub(super) const CONV: (&str, &str) = (PRIVATE, "Conv");
-const DENSE: (&str, &str) = (PRIVATE, "Dense");
+pub(super) const DENSE: (&str, &str) = (PRIVATE, "Dense");
 
 /// The positions of their inputs. Only the convolution has the last.
 pub(super) const BIAS: usize = 2;
-const RESIDUAL: usize = 3;
+pub(super) const RESIDUAL: usize = 3;
 pub(super) const SCALE: usize = 4;
 
 pub(super) fn rule(graph: &Editor<'_>, root: &FlatNode) -> Option<Fused> {
@@ -39,18 +41,41 @@ fn activated(graph: &Editor<'_>, root: &FlatNode) -> Option<Fused> {
     if let Some((x, _)) = either_way(root, "Mul").find(is_gate) {
         return Some(open(graph, x, 2)?.attr("activation", "Swish"));
     }
-    let bound = |at, name, default| match root.input(at) {
+    let (name, parameters) = function(graph, root)?;
+    let has_cuda_kernel =
+        ["Clip", "Gelu", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh", "TanhGelu"]
+            .contains(&name);
+    (has_cuda_kernel || graph.is_on_cpu()).then_some(())?;
+    let fused =
+        open(graph, root.input(0)?, 1)?.attr("activation", name).attr("parameters", parameters);
+    (has_cuda_kernel || super::elementwise::is_step(graph, root)).then_some(fused)
+}
+
+/// The name and the parameters of a node, as fused operators take them, if it is a function of its first input.
+pub(super) fn function<'n>(graph: &Editor<'_>, node: &'n FlatNode) -> Option<(&'n str, Vec<f64>)> {
+    let bound = |at, name, default| match node.input(at) {
         Some(bound) => graph.scalar(bound),
-        None => Some(root.float(name).unwrap_or(default)),
+        None => Some(node.float(name).unwrap_or(default)),
     };
-    let (name, parameters) = match root.built_in()? {
-        "Gelu" if root.attr("approximate")? == &"tanh".into() => ("TanhGelu", vec![]),
-        name @ ("Gelu" | "HardSwish" | "Relu" | "Sigmoid" | "Tanh") => (name, vec![]),
-        "LeakyRelu" => ("LeakyRelu", vec![root.float("alpha")?]),
-        "Clip" => ("Clip", vec![bound(1, "min", -f64::INFINITY)?, bound(2, "max", f64::INFINITY)?]),
-        _ => return None,
-    };
-    Some(open(graph, root.input(0)?, 1)?.attr("activation", name).attr("parameters", parameters))
+    Some(
+        match node
+            .built_in()
+            .filter(|_| node.spec.operator.declares(abi::OPERATOR_HINT_ELEMENTWISE))?
+        {
+            "Gelu" => (
+                if node.attr("approximate")? == &"tanh".into() { "TanhGelu" } else { "Gelu" },
+                vec![],
+            ),
+            "Clip" => {
+                ("Clip", vec![bound(1, "min", -f64::INFINITY)?, bound(2, "max", f64::INFINITY)?])
+            }
+            name if node.inputs.len() == 1 => {
+                let attrs = node.spec.operator.info.attrs.iter().map(|attr| node.float(&attr.name));
+                (name, attrs.collect::<Option<_>>()?)
+            }
+            _ => return None,
+        },
+    )
 }
 
 /// The node that makes `sums`, as one with an epilogue, if that has no activation yet.

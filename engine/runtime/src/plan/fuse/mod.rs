@@ -1,28 +1,35 @@
 //! Passes that replace several built-in nodes by one.
 //!
-//! A pass is a rule. It looks back from one node, and either declines or names the node to put in its
-//! place. The nodes are visited in order, so a rule can build on what it has made. All but the first are
-//! for `f32`.
+//! Most passes are a rule. It looks back from one node, and either declines or names the node to put in
+//! its place. The nodes are visited in order, so a rule can build on what it has made. Two passes instead
+//! [rewrite](rewriter) whole regions, which then hold their values in another form.
 
 mod attention;
 mod batch_norm;
 mod editor;
+mod elementwise;
 mod epilogue;
 mod gelu;
+mod half;
 mod layer_norm;
+mod layout;
 mod postpone;
 mod quantised;
-mod winograd;
+mod rewriter;
+mod rotary;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use opweave_scheduler::Name;
 
 use self::editor::Editor;
 pub(super) use self::postpone::dequantises_weights;
+use self::rewriter::Rewriter;
 use super::{Flat, FlatNode, ValueId};
 use crate::graph::Attr;
-use crate::operator::host::PredictorSettings;
+use crate::operator::attrs;
+use crate::operator::host::{NodeSpec, PredictorSettings};
 use crate::tensor::Tensor;
 
 /// The domain of the operators that only these passes use.
@@ -30,31 +37,61 @@ const PRIVATE: &str = "opweave.private";
 
 type Rule = fn(&Editor<'_>, &FlatNode) -> Option<Fused>;
 
+type IsOn<'a> = &'a dyn Fn(&str) -> bool;
+
 /// The outputs of the nodes that a rule is asked about.
 #[derive(Clone, Copy)]
 enum Roots {
     Any,
-    F32,
     /// For a rule that could change the rank, so that this shows.
     F32OfKnownRank,
 }
 
-const PASSES: [(&str, Rule, Roots); 7] = [
-    ("quantised", quantised::rule, Roots::Any),
-    ("layer-norm", layer_norm::rule, Roots::F32OfKnownRank),
-    ("gelu", gelu::rule, Roots::F32OfKnownRank),
-    ("attention", attention::rule, Roots::F32OfKnownRank),
-    ("batch-norm", batch_norm::rule, Roots::F32OfKnownRank),
-    ("epilogue", epilogue::rule, Roots::F32OfKnownRank),
-    ("winograd", winograd::rule, Roots::F32),
+#[derive(Clone, Copy)]
+enum Pass {
+    Rule(Rule, Roots),
+    /// For a rule that takes in all that it can at once, and so starts from the last node.
+    Backwards(Rule, Roots),
+    /// It is told which other passes are on.
+    Rewrite(fn(Rewriter<'_>, IsOn<'_>)),
+}
+
+const PASSES: [(&str, Pass); 10] = [
+    ("half", Pass::Rewrite(half::widen)),
+    ("quantised", Pass::Rule(quantised::rule, Roots::Any)),
+    ("layer-norm", Pass::Rule(layer_norm::rule, Roots::F32OfKnownRank)),
+    ("gelu", Pass::Rule(gelu::rule, Roots::F32OfKnownRank)),
+    ("rotary", Pass::Rule(rotary::rule, Roots::F32OfKnownRank)),
+    ("attention", Pass::Rule(attention::rule, Roots::F32OfKnownRank)),
+    ("batch-norm", Pass::Rule(batch_norm::rule, Roots::F32OfKnownRank)),
+    ("epilogue", Pass::Rule(epilogue::rule, Roots::F32OfKnownRank)),
+    ("layout", Pass::Rewrite(layout::put_channels_last)),
+    ("elementwise", Pass::Backwards(elementwise::rule, Roots::F32OfKnownRank)),
 ];
 
-pub(super) fn fuse(flat: &mut Flat, settings: &PredictorSettings, is_on: impl Fn(&str) -> bool) {
-    let mut editor = Editor::new(flat, settings);
-    for (_, rule, roots) in PASSES.into_iter().filter(|(name, ..)| is_on(name)) {
-        editor.apply(rule, roots);
+pub(super) fn fuse(
+    flat: &mut Flat,
+    settings: &Arc<PredictorSettings>,
+    is_on: impl Fn(&str) -> bool,
+) {
+    let passes: Vec<_> = PASSES.into_iter().filter(|(name, _)| is_on(name)).collect();
+    for passes in
+        passes.chunk_by(|a, b| ![a.1, b.1].iter().any(|it| matches!(it, Pass::Rewrite(_))))
+    {
+        if let [(_, Pass::Rewrite(rewrite))] = passes {
+            rewrite(Rewriter::new(flat, settings), &is_on);
+            continue;
+        }
+        let (count, mut editor) = (flat.nodes.len(), Editor::new(flat, settings));
+        for &(_, pass) in passes {
+            match pass {
+                Pass::Rule(rule, roots) => editor.apply(rule, roots, 0..count),
+                Pass::Backwards(rule, roots) => editor.apply(rule, roots, (0..count).rev()),
+                Pass::Rewrite(_) => unreachable!("it is a chunk of its own"),
+            }
+        }
+        editor.finish();
     }
-    editor.finish();
     postpone::postpone(flat);
 }
 
@@ -108,6 +145,13 @@ impl Fused {
         self
     }
 
+    /// Its operator with its attributes, unless that refuses them.
+    fn spec(&self, settings: &PredictorSettings) -> Option<NodeSpec> {
+        let (operator, opset) = settings.catalog.built_in(self.operator.0, self.operator.1)?;
+        let attrs = attrs::resolve(&operator.info.attrs, &self.attrs).ok()?;
+        Some(NodeSpec { name: self.name.clone(), operator, opset, attrs, num_outputs: 1 })
+    }
+
     fn has_input(&self, position: usize) -> bool {
         !matches!(self.inputs.get(position), None | Some(Operand::Omitted))
     }
@@ -119,6 +163,8 @@ mod tests {
 
     #[test]
     fn the_setting_names_every_pass() {
-        assert_eq!(PASSES.map(|(name, ..)| name), crate::base::config::PASSES[2..]);
+        let names =
+            crate::base::config::PASSES[2..].iter().filter(|&&name| name != layout::WINOGRAD);
+        assert!(names.eq(&PASSES.map(|(name, _)| name)));
     }
 }

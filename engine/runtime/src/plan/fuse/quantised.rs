@@ -5,8 +5,8 @@ use super::{Fused, Operand, PRIVATE};
 use crate::plan::{FlatNode, ValueId};
 use crate::tensor::{DType, Tensor};
 
-const MICROSOFT: &str = "com.microsoft";
-const CONV: (&str, &str) = (PRIVATE, "IntegerConv");
+pub(super) const MICROSOFT: &str = "com.microsoft";
+pub(super) const CONV: (&str, &str) = (PRIVATE, "IntegerConv");
 const DENSE: (&str, &str) = (PRIVATE, "IntegerDense");
 const WEIGHT_ONLY: (&str, &str) = (PRIVATE, "WeightOnlyDense");
 const TO_FLOAT: (&str, &str) = (MICROSOFT, "MatMulIntegerToFloat");
@@ -168,6 +168,15 @@ fn requantised(graph: &Editor<'_>, y: &Quantised) -> Option<Fused> {
         return Some(fused.input(Y_SCALE, scale.into()).input(Y_SCALE + 1, zero.into()));
     }
     let operator = match node.built_in().filter(|_| relu.is_none())? {
+        // Quantising keeps the order, so the greatest byte stands for the greatest number.
+        "MaxPool" => {
+            let x = Quantised::activations(graph, node.input(0)?).filter(|x| x.dtype == y.dtype)?;
+            let parameters = |it: &Quantised| {
+                Some((graph.scalar(it.inputs[1]?)?, graph.constant(it.inputs[2]?)?.bytes().ok()?))
+            };
+            return (parameters(&x)? == parameters(y)?)
+                .then(|| Fused::like(node, ("", "MaxPool")).input(0, x.inputs[0].into()));
+        }
         "Add" => "QLinearAdd",
         "Mul" => "QLinearMul",
         _ => return None,

@@ -1,5 +1,6 @@
 //! Tensor memory, and its limit for the whole engine.
 
+mod arena;
 mod pool;
 
 use std::alloc::{self, Layout};
@@ -12,6 +13,7 @@ use memmap2::{Advice, MmapMut};
 use opweave_abi as abi;
 use parking_lot::Mutex;
 
+pub(crate) use self::arena::Arena;
 pub(crate) use self::pool::{Block, Pool, size_class};
 use crate::base::{Error, ErrorKind, Result};
 

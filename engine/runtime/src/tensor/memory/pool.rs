@@ -105,6 +105,11 @@ impl Pool {
         self.device
     }
 
+    /// Whether any host memory would do for its blocks, which is not so under `check`.
+    pub(crate) fn has_plain_memory(&self) -> bool {
+        self.recycles
+    }
+
     /// Storage with arbitrary content, for memory that no GPU uses.
     #[inline]
     pub(crate) fn storage(self: &Arc<Self>, bytes: usize) -> Result<Storage> {
@@ -176,9 +181,18 @@ impl Pool {
 
     /// Memory of an exact size that is not recycled.
     pub(crate) fn block(&self, bytes: usize) -> Result<Block> {
+        self.block_from(bytes, &self.allocate)
+    }
+
+    /// The same from another source of this kind of memory.
+    pub(crate) fn block_from(
+        &self,
+        bytes: usize,
+        allocate: &dyn Fn(usize) -> Result<Allocation>,
+    ) -> Result<Block> {
         let attempt = || {
             let reservation = self.limit.reserve(bytes)?;
-            Ok(Block { allocation: (self.allocate)(bytes)?, reservation, is_idle: false })
+            Ok(Block { allocation: allocate(bytes)?, reservation, is_idle: false })
         };
         self.with_room(attempt)
     }

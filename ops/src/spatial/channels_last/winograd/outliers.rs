@@ -6,11 +6,10 @@
 
 use std::ops::Range;
 
-use fearless_simd::dispatch;
 use opweave_plugin::Result;
 
 use super::transform::TILE;
-use crate::spatial::convolve::Convolution;
+use crate::simd::{Floats, Simd, dispatch};
 use crate::spatial::window::Slide;
 use crate::support::cpu::Cpu;
 
@@ -22,38 +21,38 @@ const TAPS: usize = 3;
 /// Each channel's largest weight, which makes the sizes of different channels comparable.
 pub(crate) fn gains(weights: &[f32], depth: usize) -> Vec<f32> {
     let mut largest = vec![0.0; depth];
-    weights.chunks_exact(depth).for_each(|filter| raise(&mut largest, filter, 1.0));
+    for filter in weights.chunks_exact(depth) {
+        for (largest, size) in largest.iter_mut().zip(filter.iter().map(|weight| weight.abs())) {
+            *largest = if size > *largest { size } else { *largest };
+        }
+    }
     largest.chunks_exact(TAPS * TAPS).map(|taps| taps.iter().copied().fold(0.0, f32::max)).collect()
 }
 
 /// Whether any tile has an output that sees only pixels far smaller than another of its patch.
-pub(crate) fn any(cpu: Cpu<'_>, conv: &Convolution, input: &[f32], gains: &[f32]) -> Result<bool> {
-    let (level, channels, slides) = (cpu.level, conv.channels, [conv.slides[0], conv.slides[1]]);
-    let plane = slides[0].input * slides[1].input;
+pub(crate) fn any(cpu: Cpu<'_>, slides: [Slide; 2], input: &[f32], gains: &[f32]) -> Result<bool> {
+    let (level, channels, plane) = (cpu.level, gains.len(), slides[0].input * slides[1].input);
     if plane == 0 {
         return Ok(false);
     }
     let sizes = cpu.scratch::<f32>(input.len() / channels)?;
-    cpu.split(sizes, plane, channels, &|start, sizes| {
-        sizes.fill(0.0);
-        let images = input[start * channels..].chunks_exact(channels * plane);
-        dispatch!(level, _ => for (sizes, image) in sizes.chunks_exact_mut(plane).zip(images) {
-            for (pixels, &gain) in image.chunks_exact(plane).zip(gains) {
-                raise(sizes, pixels, gain);
-            }
+    cpu.split(sizes, 1, channels, &|start, sizes| {
+        dispatch!(level, simd => for (size, pixel) in sizes.iter_mut().zip(input[start * channels..].chunks_exact(channels)) {
+            *size = largest(simd, pixel, gains);
         });
         Ok(())
     })?;
     Ok(sizes.chunks_exact(plane).any(|sizes| is_in_image(slides, sizes)))
 }
 
-/// Raises each of `largest` to the size of its value times `gain`. NaN is left out.
+/// The greatest size of a value times its gain. NaN is left out.
 #[inline(always)]
-fn raise(largest: &mut [f32], values: &[f32], gain: f32) {
-    for (largest, value) in largest.iter_mut().zip(values) {
-        let size = value.abs() * gain;
-        *largest = if size > *largest { size } else { *largest };
+fn largest<S: Simd>(simd: S, values: &[f32], gains: &[f32]) -> f32 {
+    let mut largest = Floats::splat(simd, 0.0);
+    for (values, gains) in values.chunks(S::LANES).zip(gains.chunks(S::LANES)) {
+        largest = (Floats::load(simd, values).abs() * Floats::load(simd, gains)).max(largest);
     }
+    largest.greatest()
 }
 
 /// The same question for one image, given the size of each pixel.

@@ -3,9 +3,7 @@
 //!
 //! The map of the weights runs most often on small images, so its fractions are moved to the last.
 
-use fearless_simd::prelude::*;
-
-use crate::support::simd::Floats;
+use crate::simd::{Floats, Simd};
 
 /// The side of a tile of the output, and of the patch of the input that it depends on.
 pub(super) const TILE: usize = 4;
@@ -23,7 +21,7 @@ macro_rules! both_ways {
             load: impl Fn(usize, usize) -> Floats<S>,
             mut store: impl FnMut(usize, usize, Floats<S>),
         ) {
-            let zero = Floats::<S>::splat(simd, 0.0);
+            let zero = Floats::splat(simd, 0.0);
             let mut half = [[zero; $from]; $to];
             for column in 0..$from {
                 let mut line = [zero; $from];
