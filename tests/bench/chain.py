@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import timeit
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
@@ -23,7 +24,6 @@ import onnx
 import onnxruntime
 import ort
 from contest import ROOT, heading, ratio, row
-from models import latency
 from onnx import TensorProto, helper
 
 RUNS = 200
@@ -92,7 +92,9 @@ def compare(nodes: int, rounds: int, folder: Path, stack: ExitStack) -> None:
     def peer() -> Measure:
         session = ort.session(write_chain("peer.AddOne", nodes, folder), 1, custom_ops=custom_ops)
         np.testing.assert_array_equal(session.run(None, {"x": X})[0], X + nodes)
-        return lambda: latency(session, {"x": X}, RUNS)
+        return lambda: (
+            1e3 * median(timeit.repeat(lambda: session.run(None, {"x": X}), number=1, repeat=RUNS))
+        )
 
     runs = contest.alternate([peer(), peer(), *map(ours, PLUGINS.values())], rounds)
     base, again, *times = ([ms * 1e6 / nodes for ms in series] for series in runs)

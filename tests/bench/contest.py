@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -113,6 +114,15 @@ def alternate(
             time.sleep(pause)
             series.append(measure())
     return results
+
+
+def quickest(run: Callable[[], object], seconds: float = 0.1) -> float:
+    """The least milliseconds of the runs that fill some time, which are at least two."""
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < end:
+        times.append(timeit.timeit(run, number=1))
+    return min(times) * 1e3
 
 
 def ratio(times: list[float], base: list[float]) -> str:

@@ -3,8 +3,6 @@
 //! It writes the outputs of one run and prints `ready`. It then answers each line of standard input
 //! with a number:
 //!
-//! - `load`: the milliseconds that making the engine and the predictor took;
-//! - `baseline`: the bytes of its memory that are not the engine's, which are none;
 //! - `nodes`, `on-cpu`: how many nodes the plan has, and how many of them run on the CPU;
 //! - `latency RUNS`: the median milliseconds of a run;
 //! - `throughput RUNS CLONES`: milliseconds per run, when each clone makes that many on its own thread;
@@ -20,12 +18,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [model, inputs, outputs] = &arguments[..] else {
         return Err("usage: timer MODEL INPUTS.npz OUTPUTS.npz".into());
     };
-    let start = Instant::now();
     let engine = Engine::new(Config::from_env()?)?;
     // SAFETY: whoever sets `CUSTOM_OP_PATH` vouches for its plugins.
     unsafe { engine.load_custom_op_path()? };
     let predictor = engine.predictor(Graph::load(model)?)?;
-    let load = start.elapsed();
     let inputs =
         predictor.inputs().iter().map(|input| Ok((input.name(), Tensor::load(inputs, input)?)));
     let inputs = inputs.collect::<opweave::Result<Vec<_>>>()?;
@@ -46,8 +42,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for line in io::stdin().lines() {
         let (line, start) = (line?, Instant::now());
         let answer = match line.split(' ').collect::<Vec<_>>()[..] {
-            ["load"] => load.as_secs_f64() * 1e3,
-            ["baseline"] => 0.0,
             ["nodes"] => predictor.placement().count() as f64,
             ["on-cpu"] => predictor.placement().filter(|&(_, it)| it == Device::Cpu).count() as f64,
             ["latency", runs] => median(&predictor, runs.parse()?) * 1e3,

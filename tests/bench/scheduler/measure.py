@@ -64,6 +64,6 @@ class Bench:
         result = launch(contender, *arguments, job.passes, unthrottled=piles_up)
         if set(result["checksums"]) != {self.checksums[job]}:
             raise SystemExit(f"{contender.name}: the checksum of {job} is not the serial one")
-        if contender.name == "opweave" and result["ran_in_push"]:
+        if contender.name.startswith("opweave") and result["ran_in_push"]:
             raise SystemExit(f"opweave: {result['ran_in_push']} bodies of {job} ran inside a push")
         return float(result["ns"])

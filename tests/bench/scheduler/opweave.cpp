@@ -1,4 +1,5 @@
-// opweave through its C API, configured by the environment.
+// opweave through its C API, configured by the environment. With -DBLOCKING the
+// operations run on the custom-op pool.
 #include <opweave.h>
 
 #include <memory>
@@ -47,7 +48,12 @@ struct Opweave {
     OpweaveVar *r[3], *w[3];
     for (int i = 0; i < reads.size; ++i) r[i] = vars[reads.id[i]];
     for (int i = 0; i < writes.size; ++i) w[i] = vars[writes.id[i]];
-    check(opweave_push(engine, r, reads.size, w, writes.size, body, arg, nullptr));
+#ifdef BLOCKING
+    const OpweavePushOptions blocking{sizeof blocking, OPWEAVE_PUSH_BLOCKING}, *options = &blocking;
+#else
+    const OpweavePushOptions* options = nullptr;
+#endif
+    check(opweave_push(engine, r, reads.size, w, writes.size, body, arg, options));
   }
 
   void wait_all() { check(opweave_wait_all(engine)); }

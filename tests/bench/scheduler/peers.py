@@ -15,6 +15,12 @@ ROOT = HERE.parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or ROOT / "target").resolve()
 FOLDER = TARGET / "scheduler-bench"
 
+TWO_WORKERS = {
+    "OPWEAVE_ENGINE_TYPE": "threaded",
+    "OPWEAVE_CPU_THREADS": "2",
+    "CUSTOM_OP_NUM_THREADS": "2",
+}
+
 
 class Unavailable(Exception):
     """A contender cannot be had on this machine."""
@@ -65,7 +71,8 @@ def fetch_mxnet() -> Path:
 
 def compile_adapter(compiler: str, source: str, *flags: str) -> Path:
     """Compiles an adapter, unless the same command has done so since its sources changed."""
-    binary = FOLDER / "bin" / f"{source}-{compiler}"
+    macros = "".join(flag for flag in flags if flag.startswith("-D") and flag[2:].isalpha())
+    binary = FOLDER / "bin" / f"{source}-{compiler}{macros}"
     binary.parent.mkdir(parents=True, exist_ok=True)
     command = [compiler, "-std=c++17", "-O2", "-DNDEBUG", "-Wall", "-pthread"]
     command += [f"{HERE / source}.cpp", "-o", str(binary), *flags]
@@ -88,16 +95,41 @@ def serial() -> Contender:
     return Contender("no engine", compile_adapter("g++", "serial"), {})
 
 
-def opweave() -> Contender:
+def c_library() -> list[str]:
     call("cargo", "build", "--release", "-p", "opweave-capi")
-    flags = [f"-I{ROOT}/engine/capi/include", *link(TARGET / "release", "opweave")]
-    settings = {"OPWEAVE_ENGINE_TYPE": "threaded", "OPWEAVE_CPU_THREADS": "2"}
-    return Contender("opweave", compile_adapter("g++", "opweave", *flags), settings)
+    return [f"-I{ROOT}/engine/capi/include", *link(TARGET / "release", "opweave")]
+
+
+def bridge() -> list[str]:
+    call("cargo", "build", "--release", "-p", "opweave-tests", "--example", "bridge")
+    return link(TARGET / "release/examples", "bridge")
+
+
+def taskflow_headers() -> list[str]:
+    return ["-std=c++20", "-isystem", str(fetch_taskflow())]
+
+
+def opweave() -> Contender:
+    return Contender("opweave", compile_adapter("g++", "opweave", *c_library()), TWO_WORKERS)
+
+
+def blocking() -> Contender:
+    binary = compile_adapter("g++", "opweave", "-DBLOCKING", *c_library())
+    return Contender("opweave, blocking", binary, TWO_WORKERS)
+
+
+def scoped() -> Contender:
+    return Contender("opweave, scoped", compile_adapter("g++", "scoped", *bridge()), TWO_WORKERS)
 
 
 def taskflow() -> Contender:
-    flags = ["-std=c++20", "-isystem", str(fetch_taskflow())]
-    return Contender("Taskflow", compile_adapter("g++", "taskflow", *flags), {})
+    return Contender("Taskflow", compile_adapter("g++", "taskflow", *taskflow_headers()), {})
+
+
+def wide_graphs() -> list[Contender]:
+    theirs = compile_adapter("g++", "wide", "-DTASKFLOW", *taskflow_headers())
+    ours = compile_adapter("g++", "wide", *bridge())
+    return [Contender("opweave", ours, TWO_WORKERS), Contender("Taskflow", theirs, {})]
 
 
 def libgomp() -> Contender:
@@ -119,6 +151,6 @@ def mxnet() -> Contender:
 
 
 BUILDERS: dict[str, Callable[[], Contender]] = {
-    build.__name__: build for build in (opweave, taskflow, libomp, libgomp, mxnet)
+    build.__name__: build for build in (opweave, blocking, scoped, taskflow, libomp, libgomp, mxnet)
 }
 FETCHERS: dict[str, Callable[[], Path]] = {"taskflow": fetch_taskflow, "mxnet": fetch_mxnet}

@@ -95,6 +95,22 @@ def metg(bench: Bench) -> None:
     show(title, [*header, f"ratio to {BASELINE}"], rows)
 
 
+def wide(bench: Bench) -> None:
+    try:
+        contenders = peers.wide_graphs()
+    except peers.Unavailable as reason:
+        print(f"\nSkipped the wide graph: {reason}.")
+        return
+    rows = []
+    for grain in (0, 500, 5000):
+        job = Job("independent", 1024 * (50 if grain < 5000 else 10), grain)
+        times = bench.compare([bench.serial, *contenders], job)
+        medians = [f"{median(series):,.0f}" for series in times.values()]
+        rows.append([*medians, ratio(times["opweave"], times[BASELINE])])
+    header = ["The work alone", *(contender.name for contender in contenders), "Ratio"]
+    show("Nanoseconds per node, in runs of a graph of 1,024 independent nodes", header, rows)
+
+
 def memory(bench: Bench) -> None:
     count, rows = 1_000_000, []
     for contender in bench.contenders:
@@ -139,7 +155,7 @@ def readers(bench: Bench) -> None:
 
 
 STAGES: dict[str, Callable[[Bench], None]] = {
-    stage.__name__: stage for stage in (table, metg, memory, scale, readers)
+    stage.__name__: stage for stage in (table, metg, wide, memory, scale, readers)
 }
 
 
