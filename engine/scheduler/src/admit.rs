@@ -104,8 +104,11 @@ impl<'a> Locked<'a> {
 /// Moves the inbox to the backlog, counts its operations, and returns their number.
 pub(crate) fn collect(root: &ScopeCore, ledger: &mut Ledger, reserved: usize) -> usize {
     let room = if ledger.closed { 0 } else { root.limit().saturating_sub(ledger.pending) };
-    let count =
-        root.shared.compute.inbox.collect(&mut ledger.backlog, room.saturating_sub(reserved));
+    let count = root.shared.compute.inbox.collect(
+        &mut ledger.backlog,
+        ledger.next_seq,
+        room.saturating_sub(reserved),
+    );
     ledger.admit(ledger.next_seq, count);
     count
 }
@@ -114,7 +117,7 @@ pub(crate) fn collect(root: &ScopeCore, ledger: &mut Ledger, reserved: usize) ->
 #[inline]
 pub(crate) fn register_next(root: &Arc<ScopeCore>, ledger: &mut Ledger) -> Option<(OpRef, bool)> {
     let seq = ledger.next_seq - ledger.backlog.len() as u64;
-    let op = root.shared.compute.inbox.next(&mut ledger.backlog, root)?;
+    let op = root.shared.compute.inbox.next(&mut ledger.backlog, root, seq)?;
     op.register(seq);
     let is_ready = op.unblock();
     Some((op, is_ready))
@@ -123,14 +126,14 @@ pub(crate) fn register_next(root: &Arc<ScopeCore>, ledger: &mut Ledger) -> Optio
 /// Pushes through the inbox.
 #[inline(always)]
 pub(crate) fn defer(
-    root: &Arc<ScopeCore>,
+    scope: &Arc<ScopeCore>,
     mut parts: (Name, impl Job + 'static),
     when_full: WhenFull,
 ) -> Result<()> {
-    Role::check(root, "push")?;
-    let pool = &root.shared.compute;
+    Role::check(scope, "push")?;
+    let (root, pool) = (scope.home(), &scope.shared.compute);
     loop {
-        match pool.inbox.add(parts) {
+        match pool.inbox.add(scope, parts) {
             Ok(is_first) => {
                 if is_first && pool.notify(1).is_err() {
                     Locked::new(root, 0).caught_up(); // fails them, as there is no thread

@@ -17,6 +17,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::activity::Runner;
@@ -24,8 +25,11 @@ use crate::context::Role;
 use crate::observer::Observed;
 use crate::op::OpRef;
 use crate::progress::Ops;
-use crate::sync::{self, Mutex, MutexGuard, thread};
+use crate::sync::{self, AtomicBool, Line, Mutex, MutexGuard, thread};
 use crate::{Error, Priority, Stats, progress, ready};
+
+/// How long one free thread looks out for work before it sleeps: about what waking it would cost.
+const PATIENCE: Duration = Duration::from_micros(20);
 
 /// Why a pool has no thread, and the operations that therefore cannot run.
 pub(crate) type Stranded = (Error, Vec<OpRef>);
@@ -35,6 +39,8 @@ pub(crate) struct CustomPool {
     idle_timeout: Duration,
     observer: Observed,
     state: Mutex<State>,
+    /// Set while a free thread looks out for work, and cleared to tell it of some. It decides only speed.
+    has_lookout: Line<AtomicBool>,
 }
 
 #[derive(Default)]
@@ -104,7 +110,13 @@ impl Drop for Locked<'_> {
 
 impl CustomPool {
     pub(crate) fn new(cap: usize, idle_timeout: Duration, observer: Observed) -> Arc<Self> {
-        Arc::new(Self { cap, idle_timeout, observer, state: Mutex::default() })
+        Arc::new(Self {
+            cap,
+            idle_timeout,
+            observer,
+            state: Mutex::default(),
+            has_lookout: Line::default(),
+        })
     }
 
     /// Fills in this pool's counters.
@@ -128,6 +140,9 @@ impl CustomPool {
             return Ok(());
         }
         state.queues[op.priority as usize].push_back(op);
+        if self.has_lookout.load(Relaxed) {
+            self.has_lookout.store(false, Relaxed);
+        }
         while state.queued() > state.free && !state.stopped {
             if let Some(number) = state.asleep.pop() {
                 state.free += 1;
@@ -245,6 +260,12 @@ impl CustomPool {
     /// Makes a free thread busy, or returns `None` when it should exit.
     fn next(&self, number: usize) -> Option<OpRef> {
         let mut state = self.lock();
+        if state.queued() == 0 && !self.has_lookout.swap(true, Relaxed) {
+            drop(state);
+            sync::spin(PATIENCE, || (!self.has_lookout.load(Relaxed)).then_some(()));
+            state = self.lock();
+            self.has_lookout.store(false, Relaxed);
+        }
         loop {
             state.free -= 1;
             let order = Priority::order(state.turn);

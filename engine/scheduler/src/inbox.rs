@@ -11,10 +11,13 @@
 //!    register anything else first registers the whole backlog. So the order is that of the pushes.
 //! 2. The inbox has room only for what could be admitted without waiting, and none once it is closed.
 //! 3. Only operations that need a compute thread at normal priority come here, and the compute pool
-//!    counts them as a task. While that pool is busy they could not have run anyway.
+//!    counts them as a task. While that pool is busy only a waiter could have run them, and that
+//!    takes them from the backlog too, or registers it all before it sleeps.
+//! 4. A wait for another top-level scope first empties the inbox as well, if that scope has used it.
 
 use std::collections::VecDeque;
 use std::mem::{self, MaybeUninit};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -51,7 +54,16 @@ pub(crate) struct Inbox {
 #[derive(Default)]
 struct State {
     entries: Vec<Entry>,
+    /// The entries of other scopes than the scheduler's own.
+    scoped: Vec<Scoped>,
     room: usize,
+}
+
+/// Consecutive operations of one scope.
+struct Scoped {
+    /// In the inbox their positions, and in the backlog their places in the push order.
+    places: Range<u64>,
+    scope: Arc<ScopeCore>,
 }
 
 /// Operations that the ledger has counted. It is part of the ledger, under the push lock.
@@ -60,8 +72,24 @@ pub(crate) struct Backlog {
     /// None is empty, and the first `taken` entries of the first have been built.
     chunks: VecDeque<Vec<Entry>>,
     taken: usize,
+    scoped: VecDeque<Scoped>,
     len: usize,
     spare: Vec<Vec<Entry>>,
+}
+
+impl State {
+    #[inline]
+    fn note(&mut self, scope: &Arc<ScopeCore>, position: u64) {
+        match self.scoped.last_mut() {
+            Some(last) if last.places.end == position && Arc::ptr_eq(&last.scope, scope) => {
+                last.places.end += 1;
+            }
+            _ => {
+                scope.used_inbox.store(true, Relaxed);
+                self.scoped.push(Scoped { places: position..position + 1, scope: scope.clone() });
+            }
+        }
+    }
 }
 
 impl Inbox {
@@ -79,7 +107,11 @@ impl Inbox {
 
     /// Adds an operation and returns whether it is the first, or gives it back for lack of room.
     #[inline]
-    pub(crate) fn add<J: Job + 'static>(&self, parts: (Name, J)) -> Result<bool, (Name, J)> {
+    pub(crate) fn add<J: Job + 'static>(
+        &self,
+        scope: &Arc<ScopeCore>,
+        parts: (Name, J),
+    ) -> Result<bool, (Name, J)> {
         /// # Safety
         /// `parts` must hold this type, and not be read again.
         unsafe fn build<J: Job + 'static>(parts: &Parts, scope: &Arc<ScopeCore>) -> OpRef {
@@ -97,15 +129,18 @@ impl Inbox {
         // SAFETY: the size and alignment fit, and a `Job` may go to another thread.
         unsafe { state.entries[count].parts.as_mut_ptr().cast::<(Name, J)>().write(parts) };
         prefetch(state.entries.as_ptr().wrapping_add(count + AHEAD), true);
+        if !scope.is_home() {
+            state.note(scope, count as u64);
+        }
         if count == 0 {
             self.holds[0].store(true, Relaxed);
         }
         Ok(count == 0)
     }
 
-    /// Moves all operations to the backlog and returns their number. It leaves room for as many of
-    /// `most` as they do not use up.
-    pub(crate) fn collect(&self, backlog: &mut Backlog, most: usize) -> usize {
+    /// Moves all operations to the backlog, from place `first` on, and returns their number. It counts
+    /// them in their other scopes, and leaves room for as many of `most` as they do not use up.
+    pub(crate) fn collect(&self, backlog: &mut Backlog, first: u64, most: usize) -> usize {
         let mut state = self.state.lock();
         let count = state.entries.len();
         state.room = most.saturating_sub(count).min(CHUNK);
@@ -119,21 +154,35 @@ impl Inbox {
                 backlog.chunks.push_back(mem::replace(&mut state.entries, empty));
             }
         }
+        for Scoped { places, scope } in state.scoped.drain(..) {
+            let places = first + places.start..first + places.end;
+            scope.ledger.lock().admit(places.start, (places.end - places.start) as usize);
+            backlog.scoped.push_back(Scoped { places, scope });
+        }
         backlog.len += count;
         self.holds[1].store(true, Relaxed);
         self.holds[0].store(false, Release);
         count
     }
 
-    /// Builds the first operation of the backlog.
+    /// Builds the first operation of the backlog, which has the place `seq`.
     #[inline]
-    pub(crate) fn next(&self, backlog: &mut Backlog, scope: &Arc<ScopeCore>) -> Option<OpRef> {
+    pub(crate) fn next(
+        &self,
+        backlog: &mut Backlog,
+        root: &Arc<ScopeCore>,
+        seq: u64,
+    ) -> Option<OpRef> {
         let chunk = backlog.chunks.front()?;
         let (entry, chunk_len) = (&chunk[backlog.taken], chunk.len());
         prefetch(chunk.as_ptr().wrapping_add(backlog.taken + AHEAD), false);
         (backlog.taken, backlog.len) = (backlog.taken + 1, backlog.len - 1);
+        let scoped = backlog.scoped.front().filter(|it| it.places.start <= seq);
         // SAFETY: `add` paired the function with its parts, and `taken` has moved past them.
-        let op = unsafe { (entry.build)(&entry.parts, scope) };
+        let op = unsafe { (entry.build)(&entry.parts, scoped.map_or(root, |it| &it.scope)) };
+        if scoped.is_some_and(|it| it.places.end == seq + 1) {
+            backlog.scoped.pop_front();
+        }
         if backlog.taken == chunk_len {
             backlog.taken = 0;
             if let Some(mut chunk) =

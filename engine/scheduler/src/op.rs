@@ -88,6 +88,8 @@ pub(crate) struct Op<J: ?Sized> {
     seq: AtomicU64,
     blockers: AtomicU32,
     holds: AtomicU32,
+    /// Whether it has been put in its scope's tree of ready operations. The pool's queue orders this.
+    pub(crate) is_listed: AtomicBool,
     /// Set before `extra` is. Whoever reads it has seen the counter change that followed that.
     has_extra: AtomicBool,
     extra: Mutex<Option<Box<Extra>>>,
@@ -126,6 +128,7 @@ impl<J: Job + 'static> Op<J> {
             seq,
             blockers,
             holds,
+            is_listed: AtomicBool::new(false),
             has_extra: AtomicBool::new(false),
             extra,
             job,

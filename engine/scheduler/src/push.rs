@@ -87,7 +87,11 @@ impl<'a, A: Access> Operation<'a, A> {
         }
         let job = Closure { access: self.access, body: UnsafeCell::new(Some(body)) };
         let is_plain = self.lane == Lane::Compute && self.priority == Priority::Normal;
-        if is_plain && self.batch.is_none() && scope.has_inbox() && Inbox::fits::<Closure<A, F>>() {
+        if is_plain
+            && self.batch.is_none()
+            && scope.home().has_inbox()
+            && Inbox::fits::<Closure<A, F>>()
+        {
             return admit::defer(scope, (self.name, job), self.when_full);
         }
         let op = Op::create(scope, self.name, self.lane, self.priority, job);

@@ -1,11 +1,13 @@
 //! Where a waiter finds the ready operations that it may run.
 //!
-//! A ready operation of a nested or top-level scope is listed both here and in its pool's queue.
+//! A ready operation of a nested or top-level scope is listed both here and in its pool's queue,
+//! unless a thread has pulled it from the backlog.
 //! Whoever removes it from here runs it. All scopes nested in one another share a tree, keyed by
 //! the path to each scope, so that the descendants of a scope are one range of keys.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::op::{Lane, OpRef};
 use crate::sync::{Mutex, thread};
@@ -42,6 +44,7 @@ struct Sleeper {
 impl ReadyTree {
     /// Lists an operation of the scope at `path`, and wakes every waiter that may run it.
     pub(crate) fn insert(&self, path: &Path, op: &OpRef) {
+        op.is_listed.store(true, Relaxed);
         let mut state = self.0.lock();
         state.ready.insert((op.lane, path.clone(), op.seq()), op.clone());
         for sleeper in &state.sleepers {
@@ -85,7 +88,7 @@ impl State {
 /// Whether the caller, who found `op` in a pool's queue, is the one to run it.
 #[inline]
 pub(crate) fn claim(op: &OpRef) -> bool {
-    op.scope.tree.as_ref().is_none_or(|(tree, path)| {
+    op.scope.tree.as_ref().filter(|_| op.is_listed.load(Relaxed)).is_none_or(|(tree, path)| {
         tree.0.lock().ready.remove(&(op.lane, path.clone(), op.seq())).is_some()
     })
 }

@@ -6,7 +6,7 @@
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::activity::discard_all;
 use crate::admit::Locked;
@@ -82,6 +82,8 @@ pub(crate) struct ScopeCore {
     /// since a waiter there may run anything in the compute pool's queues.
     pub(crate) tree: Option<(Arc<ReadyTree>, Path)>,
     pub(crate) ledger: Line<Mutex<Ledger>>,
+    /// Whether it is not the scheduler's own, and has pushed through the inbox.
+    pub(crate) used_inbox: AtomicBool,
     cancelled: AtomicBool,
     cancellation: Mutex<Option<Arc<Cause>>>,
     /// In a home: by their operation's place in the push order, with the address of its scope.
@@ -97,6 +99,7 @@ impl ScopeCore {
             depth: 0,
             tree: None,
             ledger: Line::default(),
+            used_inbox: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
             cancellation: Mutex::default(),
             listeners: Mutex::default(),
@@ -165,6 +168,9 @@ impl ScopeCore {
         let ours: Vec<_> = ours.flat_map(|(_, listeners)| std::mem::take(listeners)).collect();
         drop(listeners);
         ours.into_iter().for_each(notify);
+        if self.used_inbox.load(Relaxed) {
+            self.shared.compute.catch_up(); // so that skipping them needs no thread
+        }
         let (queued, taken): (Ops, Ops) =
             self.shared.custom.take_cancelled().into_iter().partition(ready::claim);
         progress::dispatch(queued, progress::keep_none);

@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::{self, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -125,6 +125,13 @@ impl Wait<()> {
     pub(crate) fn for_scope(scope: &Arc<ScopeCore>) -> Self {
         if let Err(error) = Role::check(scope, "wait for this scope") {
             return Self::failed(scope, error);
+        }
+        if scope.used_inbox.load(Relaxed) {
+            let home = Locked::new(scope.home(), 0);
+            // What is to be skipped needs no thread, and what this one may run must be listed.
+            if scope.shared.compute.is_fully_busy() {
+                home.caught_up();
+            }
         }
         let signal = Signal::new();
         let after = Locked::new(scope, 0).begin_wait(signal.clone());
@@ -302,7 +309,7 @@ impl Helper<'_> {
             None if self.scope.shared.compute.is_fully_busy() => None,
             None => self.scope.shared.compute.take().or_else(|| self.pull()),
             Some((tree, path)) => {
-                let op = tree.take(path, self.lanes)?;
+                let Some(op) = tree.take(path, self.lanes) else { return self.pull_own() };
                 if op.lane == Lane::Blocking {
                     self.scope.shared.custom.withdraw(&op);
                 }
@@ -314,12 +321,27 @@ impl Helper<'_> {
     fn pull(&self) -> Option<OpRef> {
         let mut puller = self.puller.borrow_mut();
         let active = puller.as_mut().filter(|_| self.scope.shared.compute.inbox.has_work())?;
-        let op = pull(self.scope, active, None::<fn(OpRef)>);
+        let op = pull(self.scope.home(), active, None::<fn(OpRef)>);
         puller.take_if(|_| op.is_none());
         op
     }
 
+    /// For another top-level scope than the scheduler's own, whose operations may lie behind others'.
+    fn pull_own(&self) -> Option<OpRef> {
+        while self.scope.used_inbox.load(Relaxed) {
+            let own = progress::dispatch(smallvec![self.pull()?], |op| self.may_run(op));
+            if own.is_some() || self.scope.ledger.lock().pending == 0 {
+                return own;
+            }
+        }
+        None
+    }
+
     fn sleep(&self, deadline: Option<Instant>) {
+        let compute = &self.scope.shared.compute;
+        if self.scope.used_inbox.load(Relaxed) && compute.is_fully_busy() {
+            compute.catch_up();
+        }
         let park = || match deadline {
             Some(at) => thread::park_timeout(at.saturating_duration_since(sync::now())),
             None => thread::park(),

@@ -116,3 +116,37 @@ fn a_loop_that_never_waits_keeps_memory_flat_and_nested_pushes_proceed() {
         },
     );
 }
+
+#[test]
+fn a_scope_does_not_wait_for_a_pool_that_others_keep_busy() {
+    with(
+        |options| options.cpu_threads = 1,
+        |s| {
+            let (held, (open, opened), (start, started)) =
+                (s.var(0), mpsc::channel::<()>(), mpsc::channel());
+            let hold = s.op("hold", held.write()).push(move |_, _| {
+                start.send(()).unwrap();
+                _ = opened.recv();
+                Ok(())
+            });
+            hold.map(|()| started.recv()).unwrap().unwrap();
+            for is_cancelled in [false, true] {
+                let (scope, value) = (s.scope(), s.var(0));
+                (0..100).for_each(|_| s.op("behind", held.write()).push(|_, _| Ok(())).unwrap());
+                scope.op("ours", value.write()).push(|_, _| Ok(())).unwrap();
+                if is_cancelled {
+                    scope.cancel();
+                    let deadline = Instant::now() + Duration::from_secs(20);
+                    assert_eq!(
+                        scope.idle().wait_until(deadline).unwrap_err().kind(),
+                        ErrorKind::Cancelled
+                    );
+                } else {
+                    scope.idle().wait().unwrap();
+                    assert_eq!(value.version(), 1);
+                }
+            }
+            drop(open);
+        },
+    );
+}

@@ -127,3 +127,40 @@ fn snapshots_and_the_watchdog_hold_nothing_up() {
         Ok(())
     });
 }
+
+#[test]
+fn a_scope_s_waiter_finds_its_operations_behind_others_in_the_backlog() {
+    explore(|| {
+        let s = scheduler(options(1, 1));
+        let (started, may_end, ours, theirs) = (Latch::new(2), Latch::new(2), s.scope(), s.scope());
+        let (start, end, value) = (started.meeting(), may_end.meeting(), s.var(0));
+        // It keeps the pool's only thread.
+        s.op("hold", ())
+            .push(move |context, ()| start(context, ()).and_then(|()| end(context, ())))?;
+        started.arrive();
+        started.wait();
+        for digit in [1, 2] {
+            theirs.op("theirs", ()).push(|_, ()| Ok(()))?;
+            ours.op("ours", value.write()).push(append(digit))?;
+        }
+        ours.idle().wait()?;
+        assert_eq!(value.version(), 2);
+        may_end.arrive();
+        theirs.idle().wait()
+    });
+}
+
+#[test]
+fn a_scope_s_wait_covers_what_a_worker_is_collecting() {
+    explore(|| {
+        let s = scheduler(options(2, 1));
+        let (scope, value) = (s.scope(), s.var(0));
+        for digit in [1, 2] {
+            s.op("other", ()).push(|_, ()| Ok(()))?;
+            scope.op("ours", value.write()).push(append(digit))?;
+            scope.idle().wait()?;
+            assert_eq!(value.version(), digit as u64);
+        }
+        Ok(())
+    });
+}
