@@ -1,5 +1,7 @@
 //! A constant right operand, packed once.
 
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 use opweave_plugin::{Block, DType, Node, Result, Shared, TensorRef};
 
 use super::operand::{self, Panels, Right};
@@ -44,20 +46,16 @@ impl Packed {
             })?),
             dtype => {
                 let bits = node.shared_block(1, layout, len, |packed| {
-                    for (from, to) in b
-                        .bytes()?
-                        .as_chunks()
-                        .0
-                        .chunks_exact(k * n)
-                        .zip(packed.chunks_exact_mut(panels.len(k)))
+                    let bits = match dtype {
+                        DType::F16 => b.data::<f16>()?.reinterpret_cast(),
+                        _ => b.data::<bf16>()?.reinterpret_cast(),
+                    };
+                    for (first, to) in
+                        bits.chunks_exact(k * n).zip(packed.chunks_exact_mut(panels.len(k)))
                     {
                         match is_transposed {
-                            true => panels.fill(k, to, |row, column| {
-                                u16::from_ne_bytes(from[column * k + row])
-                            }),
-                            false => panels.fill(k, to, |row, column| {
-                                u16::from_ne_bytes(from[row * n + column])
-                            }),
+                            true => panels.fill(k, to, |row, column| first[column * k + row]),
+                            false => operand::pack(level, Rows { first, step: n }, sizes, to),
                         }
                     }
                     Ok(())

@@ -33,22 +33,39 @@ pub(super) fn pack(
     packed: &mut [u8],
 ) {
     let (flip, quads) = (if is_signed { 0 } else { 0x80 }, k.div_ceil(4));
-    packed.fill(0);
+    if n == 0 {
+        return;
+    }
+    // Where the bytes of each quad lie in a column. The last may have fewer.
+    let rows: Vec<_> = (0..k).map(row).collect();
+    let (whole, rest) = rows.as_chunks::<4>();
     let panels = packed.as_chunks_mut::<{ 4 * PANEL }>().0.chunks_exact_mut(quads + 1);
     for (first, panel) in (0..n).step_by(PANEL).zip(panels) {
         let (mut sums, columns) = ([0_i32; PANEL], PANEL.min(n - first));
         for (quad, line) in panel[..quads].iter_mut().enumerate() {
-            for i in 4 * quad..k.min(4 * quad + 4) {
-                let from = &from[row(i) + first * column_step..][..(columns - 1) * column_step + 1];
-                for (to, from) in
-                    line.as_chunks_mut::<4>().0.iter_mut().zip(from.iter().step_by(column_step))
-                {
-                    to[i % 4] = from ^ flip;
+            let mut words = [[0; 4]; PANEL];
+            match whole.get(quad) {
+                Some(rows) if column_step == 1 && columns == PANEL => {
+                    let rows = rows.map(|row| &from[row + first..][..PANEL]);
+                    words = std::array::from_fn(|j| rows.map(|row| row[j] ^ flip));
+                }
+                Some(rows) => {
+                    for (j, word) in (first..first + columns).zip(&mut words) {
+                        let column = &from[j * column_step..];
+                        *word = rows.map(|row| column[row] ^ flip);
+                    }
+                }
+                None => {
+                    for (j, word) in (first..first + columns).zip(&mut words) {
+                        let bytes = rest.iter().map(|row| from[row + j * column_step] ^ flip);
+                        word.iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte);
+                    }
                 }
             }
-            for (sum, quad) in sums.iter_mut().zip(line.as_chunks::<4>().0) {
-                *sum = sum
-                    .wrapping_add(quad.iter().map(|weight| i32::from(weight.cast_signed())).sum());
+            line.copy_from_slice(words.as_flattened());
+            for (sum, word) in sums.iter_mut().zip(words.map(i32::from_ne_bytes)) {
+                let bytes = [24, 16, 8, 0].map(|shift| word << shift >> 24);
+                *sum = sum.wrapping_add(bytes.iter().sum());
             }
         }
         panel[quads].copy_from_slice(sums.map(i32::to_ne_bytes).as_flattened());
