@@ -37,6 +37,7 @@ unsafe impl Sync for Host {}
 impl std::ops::Deref for Host {
     type Target = abi::Host;
 
+    #[inline]
     fn deref(&self) -> &abi::Host {
         self.table
     }

@@ -97,10 +97,12 @@ pub mod __private {
         crate::ErrorKind::from_code(code)
     }
 
+    #[inline]
     pub fn dtype_to_abi(dtype: crate::DType) -> abi::DataType {
         dtype.to_abi()
     }
 
+    #[inline(always)]
     pub fn dtype_from_abi(dtype: abi::DataType) -> Option<crate::DType> {
         crate::DType::from_abi(dtype)
     }

@@ -14,6 +14,8 @@ lock = threading.RLock()
 current: _opweave.Engine | None = None
 # The newest engine of a process that this one was forked from.
 _inherited: _opweave.Engine | None = None
+# Only this thread can be interrupted. Asking `threading` would take a tenth of a small run.
+main_thread = threading.main_thread().ident
 # Tells a forked child from its siblings, and from theirs.
 fork_number = 0
 _forks = 0
@@ -76,7 +78,8 @@ def _count_fork() -> None:
 
 
 def _leave_parent() -> None:
-    global _forks, _inherited, current, fork_number, lock
+    global _forks, _inherited, current, fork_number, lock, main_thread
+    main_thread = threading.get_ident()
     _inherited, current, lock = current or _inherited, None, threading.RLock()
     fork_number, _forks = hash((fork_number, _forks)) % 2**64, 0
 

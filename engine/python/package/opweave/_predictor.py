@@ -125,7 +125,7 @@ class Predictor:
             Error: If an input is wrong, an operator fails or the time runs out.
         """
         native, outputs = self._native(), None
-        is_main_thread = threading.get_ident() == threading.main_thread().ident
+        is_main_thread = threading.get_ident() == _engine.main_thread
         if type(inputs) is dict:
             outputs = native.run(inputs, False, timeout, priority, is_main_thread)
         if outputs is None:

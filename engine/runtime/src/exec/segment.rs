@@ -8,13 +8,19 @@ use super::ordered::Turn;
 use super::{NOT_RUNNING, Run};
 use crate::base::Result;
 use crate::device::Gpu;
-use crate::operator::host::{Caller, Frame, Inputs, Kernel, Outputs, States, derive_seed};
+use crate::operator::host::{
+    Caller, Frame, Inputs, Kernel, Outputs, RawInputs, States, derive_seed, fit,
+};
 use crate::plan::control::Flow;
 use crate::plan::{Action, Source, Step, ValueId};
 use crate::tensor::Tensor;
 
 /// A tensor with one reader, which is kept out of its slot in case that is the next step.
-type Forwarded = Option<(ValueId, Tensor)>;
+#[derive(Default)]
+struct Forwarded {
+    slot: ValueId,
+    tensor: Option<Tensor>,
+}
 
 impl Run {
     pub(super) fn segment(
@@ -27,7 +33,8 @@ impl Run {
         self.check_is_wanted(context)?;
         turn.map_or(Ok(()), |turn| turn.take(steps[0]))?;
         let caller = Caller::new(&self.predictor, self.settings, Some(context));
-        let (mut frame, mut forwarded) = (None, None);
+        let (mut frame, mut forwarded) = (None, Forwarded::default());
+        let mut described = RawInputs::new();
         // A GPU stays current over a row of its kernels, so that each need not switch to it and back.
         let mut entered = None;
         for &at in steps {
@@ -54,12 +61,16 @@ impl Run {
                         kernel.gpu().and_then(|gpu| entered.take().or_else(|| gpu.enter().ok()));
                     let mut slots = step.outputs.iter();
                     frame.stream = stream;
-                    let called = frame.call(kernel, states, seed, |tensor| match slots.next() {
-                        Some(&slot) if self.plan.reads[slot] == 1 && forwarded.is_none() => {
-                            forwarded = Some((slot, tensor));
+                    let called = frame.call(kernel, states, seed, &mut described, |tensor| {
+                        match slots.next() {
+                            Some(&slot)
+                                if self.plan.reads[slot] == 1 && forwarded.tensor.is_none() =>
+                            {
+                                (forwarded.slot, forwarded.tensor) = (slot, Some(tensor));
+                            }
+                            Some(&slot) => self.store(slot, tensor),
+                            None => {}
                         }
-                        Some(&slot) => self.store(slot, tensor),
-                        None => {}
                     });
                     match kernel.gpu().filter(|_| step.signals) {
                         Some(gpu) => called.and_then(|()| gpu.signal(stream)),
@@ -95,15 +106,15 @@ impl Run {
     #[inline(always)]
     fn gather(&self, step: &Step, inputs: &mut Inputs, forwarded: &mut Forwarded) -> bool {
         let mut is_whole = true;
-        for source in &step.inputs {
-            let is_it =
-                |(held, _): &mut (_, _)| matches!(source, Source::Slot(slot) if slot == held);
-            match forwarded.take_if(is_it) {
-                Some((_, tensor)) => inputs.push(Some(tensor)),
-                None => {
-                    let input = self.load(source);
+        fit(inputs, step.inputs.len(), || None);
+        for (source, input) in step.inputs.iter().zip(inputs.iter_mut()) {
+            match source {
+                Source::Slot(slot) if *slot == forwarded.slot && forwarded.tensor.is_some() => {
+                    std::mem::swap(input, &mut forwarded.tensor);
+                }
+                _ => {
+                    *input = self.load(source);
                     is_whole &= input.is_some() || matches!(source, Source::Omitted);
-                    inputs.push(input);
                 }
             }
         }
@@ -116,8 +127,10 @@ impl Run {
 
     #[inline(always)]
     fn store_forwarded(&self, forwarded: &mut Forwarded) {
-        if let Some((slot, tensor)) = forwarded.take() {
-            self.store(slot, tensor);
+        if forwarded.tensor.is_some()
+            && let Some(tensor) = forwarded.tensor.take()
+        {
+            self.store(forwarded.slot, tensor);
         }
     }
 
@@ -181,7 +194,7 @@ impl Run {
         context: &Context<'_>,
     ) {
         let mut inputs = Inputs::new();
-        if self.gather(&self.plan.steps[at], &mut inputs, &mut None) {
+        if self.gather(&self.plan.steps[at], &mut inputs, &mut Forwarded::default()) {
             kernel.call_then(inputs, caller, self.finish_later([number, at], context));
         } else {
             self.note_running(number, NOT_RUNNING);

@@ -1,5 +1,6 @@
 //! The values of attributes.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -22,9 +23,30 @@ pub enum Attr {
     Tensor(Tensor),
     /// A list of one of the others.
     List(Vec<Attr>),
+    /// A long list from a model's file, as a vector of `i64` or `f64`. Trees have millions of numbers.
+    #[doc(hidden)]
+    Numbers(Tensor),
 }
 
 impl Attr {
+    /// A list that is compact, and quick to clone, if it is long.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn numbers<T: crate::tensor::Element + Into<Self>>(numbers: Vec<T>) -> Self {
+        if numbers.len() > 256 { Self::Numbers(numbers.into()) } else { numbers.into() }
+    }
+
+    /// The elements of a list in either form.
+    pub(crate) fn as_list(&self) -> Option<Cow<'_, [Self]>> {
+        match self {
+            Self::List(elements) => Some(elements.into()),
+            Self::Numbers(numbers) => Some(match numbers.data() {
+                Ok(ints) => ints.iter().copied().map(Self::Int).collect(),
+                Err(_) => numbers.data().ok()?.iter().copied().map(Self::Float).collect(),
+            }),
+            _ => None,
+        }
+    }
+
     /// Like `==`, but floats go by their bits, so that -0 is not 0, and NaN is itself.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
@@ -43,7 +65,9 @@ impl Attr {
             Self::Int(int) => int.hash(hasher),
             Self::Float(float) => float.to_bits().hash(hasher),
             Self::String(bytes) => bytes.hash(hasher),
-            Self::Tensor(tensor) => (tensor.shape(), tensor.raw().ok()).hash(hasher),
+            Self::Tensor(tensor) | Self::Numbers(tensor) => {
+                (tensor.shape(), tensor.raw().ok()).hash(hasher)
+            }
             Self::List(values) => values.iter().for_each(|value| value.hash(hasher)),
         }
     }
@@ -65,6 +89,7 @@ impl fmt::Display for Attr {
             }
             Self::String(bytes) => write!(f, "{:?}", String::from_utf8_lossy(bytes)),
             Self::Tensor(tensor) => write!(f, "a tensor of {tensor}"),
+            Self::Numbers(numbers) => write!(f, "a list of {} values", numbers.len()),
             Self::List(values) if values.len() > 16 => {
                 write!(f, "a list of {} values", values.len())
             }

@@ -71,6 +71,7 @@ impl Extent {
             .map(|(port, source)| ITEM_BYTES + port.as_ref().map_or(0, String::len) + source.len());
         let attrs = node.attrs.iter().map(|(name, value)| match value {
             Attr::List(elements) => name.len() + ITEM_BYTES * elements.len(),
+            Attr::Numbers(numbers) => name.len() + 8 * numbers.len(),
             _ => name.len() + ITEM_BYTES,
         });
         let outputs = match &node.outputs {

@@ -9,6 +9,7 @@ use crate::base::{Error, Result, ensure, list};
 use crate::graph::Attr;
 use crate::operator::AttrInfo;
 use crate::operator::host::raw;
+use crate::tensor::DType;
 
 /// The name of an element kind.
 pub(crate) fn kind_name(code: u32) -> Result<&'static str> {
@@ -59,10 +60,17 @@ pub(crate) fn convert(attr: &AttrInfo, value: &Attr) -> Result<Attr> {
         _ => None,
     };
     let converted = match (attr.list, value) {
-        (true, Attr::List(values)) => {
-            values.iter().map(element).collect::<Option<_>>().map(Attr::List)
+        (true, Attr::Numbers(numbers))
+            if matches!(
+                (attr.code, numbers.dtype()),
+                (abi::ATTR_INT, DType::I64) | (abi::ATTR_FLOAT, DType::F64)
+            ) =>
+        {
+            Some(value.clone())
         }
-        (true, _) => None,
+        (true, _) => {
+            value.as_list().and_then(|all| all.iter().map(element).collect()).map(Attr::List)
+        }
         (false, value) => element(value),
     };
     converted.ok_or_else(|| {
@@ -141,6 +149,10 @@ impl<'a> Lowered<'a> {
         let mut lower = |(attr, value): (&AttrInfo, &Option<Attr>)| {
             let (kind, elements) = match value {
                 None => return abi::AttrValue::NONE,
+                Some(Attr::Numbers(numbers)) => {
+                    let (kind, count) = (attr.code | abi::ATTR_LIST, numbers.len() as u64);
+                    return abi::AttrValue { kind, count, data: numbers.address().cast() };
+                }
                 Some(Attr::List(elements)) => (attr.code | abi::ATTR_LIST, &elements[..]),
                 Some(element) => (attr.code, std::slice::from_ref(element)),
             };

@@ -70,11 +70,7 @@ impl FlatNode {
     }
 
     pub(super) fn ints(&self, name: &str) -> Option<Vec<i64>> {
-        if let Attr::List(list) = self.attr(name)? {
-            list.iter().map(as_int).collect()
-        } else {
-            None
-        }
+        self.attr(name)?.as_list()?.iter().map(as_int).collect()
     }
 }
 

@@ -60,10 +60,11 @@ pub(super) fn place(
         };
         placed.map_err(|error| node.spec.blame(error))?;
         // A weight that every reader has packed and released is freed before the next is packed.
-        for &value in node.inputs.iter().flatten() {
+        let spent = node.inputs.iter().flatten().filter_map(|&value| {
             uses_left[value] -= 1;
-            placer.flat.values[value].constant.take_if(|_| uses_left[value] == 0);
-        }
+            placer.flat.values[value].constant.take_if(|_| uses_left[value] == 0)
+        });
+        placer.weights.packed.recycle(spent);
     }
     let outputs = outputs
         .into_iter()

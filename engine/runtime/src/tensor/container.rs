@@ -140,11 +140,14 @@ impl Tensor {
         Ok(Self { shape: [len + 1][..].into(), ..self.clone() })
     }
 
-    /// The same, with a copy of whatever is in memory that another library has lent.
+    /// The same, with a copy of whatever is in memory that another library has lent, or in a block
+    /// that is much too large to keep.
     #[inline]
     pub(crate) fn unlent(self, pool: &Arc<Pool>) -> Result<Self> {
         match self.storage.allocation() {
-            Some(allocation) if allocation.is_lent => self.copy_in(|bytes| pool.storage(bytes)),
+            Some(allocation) if allocation.is_lent || self.storage.is_oversized() => {
+                self.copy_in(|bytes| pool.tight_storage(bytes))
+            }
             _ if self.dtype.is_container() => self.with_unlent_parts(pool),
             _ => Ok(self),
         }

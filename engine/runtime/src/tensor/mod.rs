@@ -209,10 +209,12 @@ impl Tensor {
         shape: &[usize],
         string_bytes: usize,
     ) -> Result<Self> {
-        Self::allocate_or_reuse(pool, &mut None, dtype, shape, string_bytes)
+        let storage = Arc::new(pool.storage(byte_size(dtype, shape, string_bytes)?)?);
+        Ok(Self { storage, offset: 0, dtype, shape: short_copy(shape) })
     }
 
-    /// The same, in `spare` if that is just what the pool would give.
+    /// The same, in `spare` if that is just what the pool would give. The result makes the tensor,
+    /// so that it can be written straight into its place.
     #[inline(always)]
     pub(crate) fn allocate_or_reuse(
         pool: &Arc<Pool>,
@@ -220,19 +222,24 @@ impl Tensor {
         dtype: DType,
         shape: &[usize],
         string_bytes: usize,
-    ) -> Result<Self> {
+    ) -> Result<impl FnOnce() -> Self> {
         let bytes = byte_size(dtype, shape, string_bytes)?;
         let storage = match spare.take_if(|Spare(storage)| storage.is_as_from(pool, bytes)) {
             Some(Spare(storage)) => storage,
             None => Arc::new(pool.storage(bytes)?),
         };
-        Ok(Self { storage, offset: 0, dtype, shape: short_copy(shape) })
+        Ok(move || Self { storage, offset: 0, dtype, shape: short_copy(shape) })
     }
 
     /// Drops the tensor, but keeps its storage if that is small and would go back to the pool.
     #[inline(always)]
     pub(crate) fn into_spare(self) -> Option<Spare> {
         (self.is_writable() && self.storage.is_small()).then(|| Spare(self.storage))
+    }
+
+    /// Its memory, if that is from no pool and nothing else refers to it.
+    pub(crate) fn into_allocation(self) -> Option<memory::Allocation> {
+        Arc::into_inner(self.storage)?.into_foreign()
     }
 
     /// Consecutive elements from `first` on, in another shape.

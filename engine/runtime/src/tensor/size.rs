@@ -25,7 +25,7 @@ pub(crate) fn check_rank(rank: usize) -> Result<()> {
 }
 
 /// The bytes that a tensor takes.
-#[inline]
+#[inline(always)]
 pub(crate) fn byte_size(dtype: DType, shape: &[usize], string_bytes: usize) -> Result<usize> {
     ensure!(!dtype.is_container(), "expected a tensor, not a {dtype}");
     let slots = count(shape)? + usize::from(dtype == DType::String);

@@ -151,8 +151,8 @@ impl Reader<'_> {
             Type::Int => attr.i.into(),
             Type::String => attr.s[..].into(),
             Type::Tensor => tensor(&attr.t)?.into(),
-            Type::Floats => attr.floats.clone().into(),
-            Type::Ints => attr.ints.clone().into(),
+            Type::Floats => Attr::numbers(attr.floats.iter().copied().map(f64::from).collect()),
+            Type::Ints => Attr::numbers(attr.ints.clone()),
             Type::Strings => Attr::List(attr.strings.iter().map(|text| text[..].into()).collect()),
             Type::Tensors => attr.tensors.iter().map(tensor).collect::<Result<Vec<_>>>()?.into(),
             Type::Graph => return Err(Error::invalid("its graph is missing")),
@@ -240,12 +240,13 @@ fn constant(name: &str, value: &Attr) -> Option<Result<Tensor>> {
         all.iter().map(read).collect()
     }
 
-    let (kind, shape, elements) = match value {
-        Attr::Tensor(tensor) => {
+    let list = value.as_list();
+    let (kind, shape, elements) = match (value, &list) {
+        (Attr::Tensor(tensor), _) => {
             return matches!(name, "value" | "sparse_value").then(|| Ok(tensor.clone()));
         }
-        Attr::List(elements) => (name.strip_suffix('s')?, &[elements.len()][..], &elements[..]),
-        element => (name, &[][..], std::slice::from_ref(element)),
+        (_, Some(elements)) => (name.strip_suffix('s')?, &[elements.len()][..], &elements[..]),
+        (element, None) => (name, &[][..], std::slice::from_ref(element)),
     };
     let float = |x: &Attr| if let &Attr::Float(x) = x { Some(x as f32) } else { None };
     let int = |x: &Attr| if let &Attr::Int(x) = x { Some(x) } else { None };

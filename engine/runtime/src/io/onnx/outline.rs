@@ -19,6 +19,8 @@ const DEEPEST: usize = 256;
 /// The numbers of a tensor's fields.
 const FLOAT_DATA: u64 = 4;
 const RAW_DATA: u64 = 9;
+/// Those of an attribute's lists of floats, integers and strings.
+const LISTS: [u64; 3] = [7, 8, 9];
 
 /// The messages on the way to a tensor.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,6 +79,10 @@ impl Skimmer<'_> {
                 self.outline.truncate(written);
                 self.seek(start)?;
                 return self.copy(end - start, end);
+            }
+            if kind == Kind::Attribute && LISTS.contains(&number) {
+                // It holds no tensor, and each element may be a field.
+                return self.copy(end - self.position, end);
             }
             let (length, is_delimited) = match (number, key & 7) {
                 (1.., 0) => (self.varint(end).map(|_| 0)?, false),

@@ -13,7 +13,7 @@ use super::{blame, outline, proto};
 use crate::base::config::usable_memory;
 use crate::base::{Error, Result, ensure};
 use crate::io::location::{Location, open_regular};
-use crate::tensor::memory::{Allocation, Storage, out_of_memory};
+use crate::tensor::memory::{Allocation, Arena, LARGE, Storage, out_of_memory};
 use crate::tensor::{DType, Tensor, byte_size, check_bytes};
 
 const MOST_SPARSE_BYTES: usize = 2 << 30;
@@ -96,11 +96,12 @@ struct Contents {
     files: HashMap<(u64, u64), Content>,
     /// How many more bytes the machine could hold. A sparse file may claim any number.
     room: u64,
+    arena: Arena,
 }
 
 impl Default for Contents {
     fn default() -> Self {
-        Self { files: HashMap::new(), room: usable_memory() as u64 }
+        Self { files: HashMap::new(), room: usable_memory() as u64, arena: Arena::default() }
     }
 }
 
@@ -127,7 +128,10 @@ impl Contents {
             offset.checked_add(length).is_some_and(|end| end <= size),
             "{length} bytes from byte {offset} on do not fit the file, which has {size}"
         );
-        let content = self.files.entry((metadata.dev(), metadata.ino())).or_default();
+        let content = self.files.entry((metadata.dev(), metadata.ino())).or_insert_with(|| {
+            self.arena.expect(size.min(self.room) as usize);
+            Content::default()
+        });
         if let Some(shared) = content.tensors.get(&(dtype, offset, length)) {
             return shared.reshape(shape);
         }
@@ -138,7 +142,11 @@ impl Contents {
         );
         let too_much = || out_of_memory("the weights take more than this machine or container has");
         self.room = self.room.checked_sub(length).ok_or_else(too_much)?;
-        let memory = |bytes| Allocation::on_host(bytes).map(Storage::foreign);
+        let memory = |bytes| {
+            let allocation =
+                if bytes < LARGE { Allocation::on_heap(bytes) } else { self.arena.allocate(bytes) };
+            allocation.map(Storage::foreign)
+        };
         let read = |elements: &mut _| file.read_exact_at(elements, offset).map_err(Error::invalid);
         let tensor = Tensor::read_in(dtype, shape, length as usize, memory, read)?;
         content.tensors.insert((dtype, offset, length), tensor.clone());

@@ -1,6 +1,6 @@
 //! Memory that outlives a call. A block's handle is an `Arc`, so that nodes can share packed weights.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::{Arc, Weak};
@@ -10,14 +10,27 @@ use opweave_abi as abi;
 use super::node::Planning;
 use super::serve;
 use crate::base::Device;
-use crate::tensor::Identity;
 use crate::tensor::memory::{Arena, Block};
+use crate::tensor::{Identity, Tensor};
 
 /// The blocks that the kernels of one plan have offered to each other, and where its blocks lie.
 #[derive(Default)]
 pub(crate) struct SharedBlocks {
     offered: RefCell<HashMap<Key, Weak<Block>>>,
     arena: RefCell<Arena>,
+    /// Whether the arena has been asked since the last recycling.
+    was_asked: Cell<bool>,
+}
+
+impl SharedBlocks {
+    /// Drops the constants that a node was the last to use. Their memory may then serve for blocks,
+    /// unless the node asked for none: kernels that pack into their own memory would never use it.
+    pub(crate) fn recycle(&self, constants: impl Iterator<Item = Tensor>) {
+        let (mut arena, is_wanted) = (self.arena.borrow_mut(), self.was_asked.take());
+        for allocation in constants.filter_map(Tensor::into_allocation).filter(|_| is_wanted) {
+            arena.recycle(allocation);
+        }
+    }
 }
 
 /// The plugin's address, the device, the constant, and the plugin's name for the layout.
@@ -55,6 +68,7 @@ pub(super) unsafe extern "C" fn block_new(
         let (pool, bytes) = (&planning.resources.host, bytes as usize);
         let new = match planning.shared.filter(|_| pool.has_plain_memory()) {
             Some(shared) => {
+                shared.was_asked.set(true);
                 pool.block_from(bytes, &|bytes| shared.arena.borrow_mut().allocate(bytes))?
             }
             None => pool.block(bytes)?,

@@ -56,7 +56,9 @@ impl Kernel {
     pub(crate) fn call(self: &Arc<Self>, inputs: Inputs, caller: Caller<'_>) -> Result<Outputs> {
         let (mut frame, mut outputs) = (Frame::borrowing(self, caller), Outputs::new());
         frame.inputs = inputs;
-        frame.call(self, caller.states, caller.seed, |output| outputs.push(output))?;
+        frame.call(self, caller.states, caller.seed, &mut RawInputs::new(), |output| {
+            outputs.push(output)
+        })?;
         Ok(outputs)
     }
 

@@ -33,7 +33,7 @@ pub(crate) type Inputs = SmallVec<[Option<Tensor>; 4]>;
 /// A call's outputs, followed by the inputs that it mutated.
 pub(crate) type Outputs = SmallVec<[Tensor; 1]>;
 
-pub(super) type RawInputs = SmallVec<[abi::Tensor; 5]>;
+pub(crate) type RawInputs = SmallVec<[abi::Tensor; 5]>;
 
 /// Who calls a kernel.
 #[derive(Clone, Copy)]
@@ -179,22 +179,22 @@ impl<'a> Frame<'a> {
     }
 
     /// Calls a kernel that does not finish later, on the frame's `inputs`, which it uses up. If all
-    /// goes well, `take` gets each output and then each mutated input.
+    /// goes well, `take` gets each output and then each mutated input. `described` is working memory.
     #[inline]
     pub(crate) fn call(
         &mut self,
         kernel: &'a Arc<Kernel>,
         states: Option<&Arc<States>>,
         seed: u64,
+        described: &mut RawInputs,
         take: impl FnMut(Tensor),
     ) -> Result<()> {
         (self.kernel, self.seed) = (Cow::Borrowed(kernel), seed);
         (*self.has_returned.get_mut(), *self.calls_started.get_mut()) = (false, 0);
         match self.begin(states) {
             Ok(()) => {
-                let mut inputs = RawInputs::new();
-                self.describe_inputs(&mut inputs);
-                self.invoke(&self.args(&inputs));
+                self.describe_inputs(described);
+                self.invoke(&self.args(described));
             }
             Err(error) => self.state.get_mut().failure = Some(error),
         }
@@ -264,17 +264,18 @@ impl<'a> Frame<'a> {
                 };
             }
         }
-        let outputs = &mut self.state.get_mut().outputs;
-        (0..kernel.num_outputs).for_each(|_| outputs.push(None));
-        let take = |states: &Arc<States>| self.enter(|| states.take());
-        self.borrowed = states.map(take).transpose()?;
+        fit(&mut self.state.get_mut().outputs, kernel.num_outputs, || None);
+        if let Some(states) = states {
+            self.borrowed = Some(self.enter(|| states.take())?);
+        }
         if self.kernel.cuda.is_some() { self.begin_on_gpu() } else { Ok(()) }
     }
 
     #[inline(always)]
     pub(super) fn describe_inputs(&self, described: &mut RawInputs) {
-        for input in &self.inputs {
-            described.push(input.as_ref().map_or(abi::Tensor::ABSENT, Tensor::to_abi));
+        fit(described, self.inputs.len(), || abi::Tensor::ABSENT);
+        for (described, input) in described.iter_mut().zip(&self.inputs) {
+            *described = input.as_ref().map_or(abi::Tensor::ABSENT, Tensor::to_abi);
         }
     }
 
@@ -349,8 +350,8 @@ impl<'a> Frame<'a> {
             }
         }
         state.clear();
-        while let Some(input) = self.inputs.pop() {
-            if let Some(spare) = input.and_then(Tensor::into_spare) {
+        for input in &mut self.inputs {
+            if let Some(spare) = input.take().and_then(Tensor::into_spare) {
                 state.spare = Some(spare);
             }
         }
@@ -393,7 +394,7 @@ impl State {
     /// Makes ready for another call. By now no ticket, listener or failure is left.
     #[inline(always)]
     fn clear(&mut self) {
-        while self.outputs.pop().is_some() {}
+        self.outputs.iter_mut().for_each(|output| *output = None);
         (self.reused, self.at_end_of_data) = (0, false);
         if !self.values.is_empty() || !self.scratch.is_empty() || self.nested_failure.is_some() {
             self.clear_the_rest();
@@ -405,6 +406,19 @@ impl State {
         self.values.clear();
         self.scratch.clear();
         self.nested_failure = None;
+    }
+}
+
+/// Gives a list this length. The lists of one call mostly fit the next, and filling them in place
+/// is much quicker than pushing, which stalls the processor on the copy of each element.
+#[inline(always)]
+pub(crate) fn fit<A: smallvec::Array>(
+    list: &mut SmallVec<A>,
+    len: usize,
+    new: impl Fn() -> A::Item,
+) {
+    if list.len() != len {
+        list.resize_with(len, new);
     }
 }
 

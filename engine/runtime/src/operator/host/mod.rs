@@ -29,7 +29,7 @@ use std::{fmt, ptr};
 use opweave_abi as abi;
 
 pub(crate) use self::blocks::SharedBlocks;
-pub(crate) use self::frame::{Caller, Frame, Inputs, Outputs, derive_seed};
+pub(crate) use self::frame::{Caller, Frame, Inputs, Outputs, RawInputs, derive_seed, fit};
 pub(crate) use self::kernel::Kernel;
 pub(crate) use self::loading::Loading;
 pub(crate) use self::node::{Known, NodeSpec};

@@ -26,21 +26,36 @@ impl Frame<'_> {
         Ok(self.kernel.operator.output(index as usize))
     }
 
+    /// The place for an output of this type and rank, if its port allows them and it is not yet set.
+    #[inline(always)]
+    fn vacancy<'s>(
+        &self,
+        outputs: &'s mut [Option<CallTensor>],
+        index: u64,
+        (dtype, rank): (DType, usize),
+    ) -> Result<&'s mut Option<CallTensor>> {
+        let port = self.output_port(index)?;
+        port.check("output", Some(dtype), Some(rank)).map_err(|it| Error::misuse(it.message()))?;
+        match &mut outputs[index as usize] {
+            Some(_) => Err(Error::misuse(format_args!("output `{}` is set twice", port.name))),
+            unset => Ok(unset),
+        }
+    }
+
     /// Checks an output against its port and sets it.
     #[inline(always)]
     fn set_output(&self, state: &mut State, index: u64, held: CallTensor) -> Result<()> {
         let (port, tensor) = (self.output_port(index)?, &held.tensor);
-        let checked = port.check("output", Some(tensor.dtype()), Some(tensor.shape().len()));
-        checked.map_err(|error| Error::misuse(error.message()))?;
-        let why = match &mut state.outputs[index as usize] {
-            Some(_) => "is set twice",
-            None if !self.kernel.is_in_place(port, tensor) => "is on the wrong device",
-            unset => {
-                *unset = Some(held);
-                return Ok(());
-            }
-        };
-        Err(Error::misuse(format_args!("output `{}` {why}", port.name)))
+        let place =
+            self.vacancy(&mut state.outputs, index, (tensor.dtype(), tensor.shape().len()))?;
+        if !self.kernel.is_in_place(port, tensor) {
+            return Err(Error::misuse(format_args!(
+                "output `{}` is on the wrong device",
+                port.name
+            )));
+        }
+        *place = Some(held);
+        Ok(())
     }
 
     /// The tensor that a calling operator wants an output written into.
@@ -102,7 +117,16 @@ pub(super) unsafe extern "C" fn output(
             (None, Some(gpu)) if !on_host => {
                 Tensor::allocate_in(dtype, shape, |bytes| gpu.storage(frame.stream, bytes))?
             }
-            (None, _) => Tensor::allocate_or_reuse(host, &mut state.spare, dtype, shape, room)?,
+            (None, _) => {
+                let State { outputs, spare, .. } = &mut *state;
+                let place = frame.vacancy(outputs, index, (dtype, shape.len()))?;
+                let new = Tensor::allocate_or_reuse(host, spare, dtype, shape, room)?;
+                let held =
+                    place.get_or_insert_with(|| CallTensor { tensor: new(), room: Some(room) });
+                // SAFETY: the ABI.
+                unsafe { data.write(held.tensor.address().cast()) };
+                return Ok(());
+            }
         };
         let address = tensor.address();
         frame.set_output(&mut state, index, CallTensor { tensor, room: Some(room) })?;

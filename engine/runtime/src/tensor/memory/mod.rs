@@ -19,7 +19,7 @@ use crate::base::{Error, ErrorKind, Result};
 
 const ALIGNMENT: usize = 64;
 /// From this size on, a block has pages of its own.
-const LARGE: usize = 128 << 10;
+pub(crate) const LARGE: usize = 128 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Where host memory is, for the ABI.
@@ -42,6 +42,11 @@ pub(crate) struct Reservation {
 impl Limit {
     pub(crate) fn new(most: usize) -> Arc<Self> {
         Arc::new(Self { most, used: AtomicUsize::new(0), pools: Mutex::default() })
+    }
+
+    /// Whether most of it is unused.
+    fn is_far(&self) -> bool {
+        self.used.load(Relaxed) < self.most / 4
     }
 
     pub(crate) fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Reservation> {
@@ -178,6 +183,21 @@ impl Storage {
             Source::Pooled(.., Some(block)) | Source::Own(block) => Some(&block.allocation),
             Source::Foreign(allocation) => Some(allocation),
             Source::Pooled(.., None) | Source::Released => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_oversized(&self) -> bool {
+        matches!(&self.source, Source::Pooled(.., Some(block)) if block.is_oversized)
+    }
+
+    pub(crate) fn into_foreign(mut self) -> Option<Allocation> {
+        match &mut self.source {
+            source @ Source::Foreign(_) => match std::mem::replace(source, Source::Released) {
+                Source::Foreign(allocation) => Some(allocation),
+                _ => None,
+            },
+            _ => None,
         }
     }
 

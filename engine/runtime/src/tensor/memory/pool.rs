@@ -14,6 +14,10 @@ const CLASSES_PER_DOUBLING: usize = 4;
 /// The cache is emptied before it grows past this many times the most memory ever in use.
 const MOST_CACHED: usize = 4;
 
+/// From this size on, a tensor may get a block that is up to so many classes larger.
+const SHARED_FROM: usize = 1 << 20;
+const SHARED_CLASSES: usize = 2 * CLASSES_PER_DOUBLING;
+
 /// A cache of this many bytes is worth shrinking once it is idle.
 const WORTH_SHRINKING: usize = 16 << 20;
 
@@ -23,6 +27,8 @@ pub(crate) struct Block {
     reservation: Reservation,
     /// In the cache: whether it was there at the last [`Shrink::shrink`] already.
     is_idle: bool,
+    /// In use: whether it is much larger than was asked for.
+    pub(super) is_oversized: bool,
 }
 
 impl Block {
@@ -113,7 +119,36 @@ impl Pool {
     /// Storage with arbitrary content, for memory that no GPU uses.
     #[inline]
     pub(crate) fn storage(self: &Arc<Self>, bytes: usize) -> Result<Storage> {
+        self.cached(bytes, |_| true).map_or_else(|| self.roomier(bytes), Ok)
+    }
+
+    /// The same, and never of a larger class.
+    pub(crate) fn tight_storage(self: &Arc<Self>, bytes: usize) -> Result<Storage> {
         self.cached(bytes, |_| true).map_or_else(|| self.fresh(bytes, |_| true), Ok)
+    }
+
+    /// For a size that the cache lacks. Large blocks serve smaller tensors too and replace smaller
+    /// blocks, so a model whose tensors grow from layer to layer keeps no set of each size.
+    #[inline(never)]
+    fn roomier(self: &Arc<Self>, bytes: usize) -> Result<Storage> {
+        // Near the limit, the unused room could make a run fail.
+        if bytes >= SHARED_FROM && self.recycles && self.limit.is_far() {
+            let ((class, size), mut cache) = (size_class(bytes), self.cache.lock());
+            let mut larger = cache.free.iter_mut().enumerate().skip(class).take(1 + SHARED_CLASSES);
+            if let Some((class, block)) = larger.find_map(|(class, all)| Some((class, all.pop()?)))
+            {
+                cache.cached -= block.bytes();
+                let is_oversized = block.bytes() > size + size / 2;
+                return Ok(self.hand_out(&mut cache, class, Block { is_oversized, ..block }));
+            }
+            drop(cache);
+            let smaller = SHARED_FROM.max(size >> (SHARED_CLASSES / CLASSES_PER_DOUBLING))..size;
+            let mut is_first = true;
+            self.free_cached(|block| {
+                smaller.contains(&block.bytes()) && std::mem::take(&mut is_first)
+            });
+        }
+        self.fresh(bytes, |_| true)
     }
 
     /// The last block in the cache that has the right size and is free for the caller.
@@ -172,7 +207,7 @@ impl Pool {
         };
         cache.in_use -= block.bytes();
         cache.cached += block.bytes();
-        cache.free[class].push(Block { is_idle: false, ..block });
+        cache.free[class].push(Block { is_idle: false, is_oversized: false, ..block });
         if cache.cached >= WORTH_SHRINKING && !std::mem::replace(&mut cache.is_watched, true) {
             drop(cache);
             self.reaper.watch(Arc::downgrade(self) as _);
@@ -192,7 +227,12 @@ impl Pool {
     ) -> Result<Block> {
         let attempt = || {
             let reservation = self.limit.reserve(bytes)?;
-            Ok(Block { allocation: allocate(bytes)?, reservation, is_idle: false })
+            Ok(Block {
+                allocation: allocate(bytes)?,
+                reservation,
+                is_idle: false,
+                is_oversized: false,
+            })
         };
         self.with_room(attempt)
     }
@@ -270,6 +310,30 @@ mod tests {
         drop(first);
         assert_eq!(pool.storage(990).unwrap().address(), address);
         assert_eq!(address.addr() % ALIGNMENT, 0);
+    }
+
+    #[test]
+    fn growing_tensors_end_up_sharing_the_largest_blocks() {
+        let pool = pool(1 << 30);
+        for _ in 0..2 {
+            for size in [1, 2, 4] {
+                drop([size * SHARED_FROM; 2].map(|bytes| pool.storage(bytes).unwrap()));
+            }
+            assert_eq!(pool.cache.lock().cached, 2 * 4 * SHARED_FROM);
+        }
+    }
+
+    #[test]
+    fn an_output_keeps_no_oversized_block_and_near_the_limit_nothing_does() {
+        use crate::tensor::{DType, Tensor};
+        for limit in [1 << 30, 6 * SHARED_FROM] {
+            let pool = pool(limit);
+            drop(pool.storage(4 * SHARED_FROM).unwrap());
+            let tensor = Tensor::allocate(&pool, DType::U8, &[SHARED_FROM], 0).unwrap();
+            assert_eq!(pool.cache.lock().in_use > SHARED_FROM, limit == 1 << 30);
+            let _output = tensor.unlent(&pool).unwrap();
+            assert_eq!(pool.cache.lock().in_use, SHARED_FROM);
+        }
     }
 
     #[test]
