@@ -16,7 +16,8 @@ import onnxruntime_genai as genai
 import opweave
 from contest import heading, ratio, row
 
-PROMPT = np.random.default_rng(0).integers(1000, 20000, 256)
+# It repeats, so that the next token is beyond doubt.
+PROMPT = np.tile(np.random.default_rng(0).integers(1000, 20000, 16), 16)
 STEPS = 32
 
 
@@ -39,7 +40,7 @@ def pace(step: Callable[[], None]) -> float:
     return median(times) * 1e3
 
 
-def ours(predictor: opweave.Predictor, decoder: dict[str, int]) -> float:
+def ours(predictor: opweave.Predictor, decoder: dict[str, int], firsts: set[int]) -> float:
     empty = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
     layers = range(decoder["num_hidden_layers"])
     caches = [f"{layer}.{kind}" for layer in layers for kind in ("key", "value")]
@@ -53,15 +54,17 @@ def ours(predictor: opweave.Predictor, decoder: dict[str, int]) -> float:
         inputs["attention_mask"] = np.ones((1, inputs["attention_mask"].size + 1), np.int64)
 
     step()
+    firsts.add(inputs["input_ids"].item())
     return pace(step)
 
 
-def peer(model: genai.Model) -> float:
+def peer(model: genai.Model, firsts: set[int]) -> float:
     parameters, length = genai.GeneratorParams(model), len(PROMPT) + STEPS + 2
     parameters.set_search_options(do_sample=False, min_length=length, max_length=length)
     generator = genai.Generator(model, parameters)
     generator.append_tokens(PROMPT)
     generator.generate_next_token()
+    firsts.add(int(generator.get_next_tokens()[0]))
     return pace(generator.generate_next_token)
 
 
@@ -82,8 +85,13 @@ def main() -> None:
             predictor = opweave.Predictor(folder / "model.onnx", math_threads=threads)
             config, options = genai.Config(str(folder)), {"intra_op_num_threads": threads}
             config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
-            contenders = partial(ours, predictor, decoder), partial(peer, genai.Model(config))
-            times = contest.alternate(contenders, arguments.rounds)
+            firsts: set[int] = set()
+            theirs = partial(peer, genai.Model(config), firsts)
+            times = contest.alternate(
+                [partial(ours, predictor, decoder, firsts), theirs], arguments.rounds
+            )
+            if len(firsts) > 1:
+                raise SystemExit(f"the engines continue the prompt differently: {firsts}")
             row(folder.name, threads, *(f"{median(it):.3g}" for it in times), ratio(*times))
 
 
