@@ -38,7 +38,7 @@ mod transformer;
 mod view;
 
 use opweave_plugin::{Plugin, Result};
-pub use simd::limit_simd;
+pub use simd::{SIMD_NAMES, limit_simd, simd_in_use};
 
 /// The newest version of ONNX's own domain whose meaning the operators have been checked against.
 pub const NEWEST_OPSET: i64 = 29;

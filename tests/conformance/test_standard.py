@@ -112,14 +112,19 @@ def test_agrees(operator, inputs, attributes):
     agree(operator, *inputs, **attributes)
 
 
-@pytest.mark.parametrize("empty", [(0,), (5, 0)])
-def test_concat_ignores_the_shape_of_an_input_that_adds_nothing(empty):
+def test_concat_ignores_the_shape_of_an_input_that_adds_nothing():
     x = np.arange(6, dtype="f").reshape(2, 3)
-    agree("Concat", x, np.zeros(empty, "f"), x, axis=1)
-    # ONNX Runtime refuses this order if the ranks differ, but PyTorch exports it.
-    inputs = {"empty": np.zeros(empty, "f"), "x": x}
-    node = helper.make_node("Concat", list(inputs), ["y"], axis=1)
-    np.testing.assert_array_equal(ours(model_of([node], inputs, ["y"]), inputs)["y"], x)
+    agree("Concat", x, np.zeros((5, 0), "f"), x, axis=1)
+
+
+@pytest.mark.parametrize("order", [["empty", "x"], ["x", "empty", "x"]])
+def test_concat_ignores_an_empty_vector(order):
+    """ONNX Runtime refuses another rank, but PyTorch exports it."""
+    inputs = {"empty": np.zeros(0, "f"), "x": np.arange(6, dtype="f").reshape(2, 3)}
+    found = ours(
+        model_of([helper.make_node("Concat", order, ["y"], axis=1)], inputs, ["y"]), inputs
+    )
+    np.testing.assert_array_equal(found["y"], np.tile(inputs["x"], order.count("x")))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "i4"])

@@ -28,6 +28,12 @@ pub(crate) enum Level {
     Neon(Neon, Option<NeonDot>),
 }
 
+/// The instruction sets of this architecture, from the best down.
+pub const SIMD_NAMES: &[&str] = match cfg!(target_arch = "aarch64") {
+    true => &["neon", "scalar"],
+    false => &["avx512", "avx2", "scalar"],
+};
+
 /// One for the process, since packed weights suit only the level that packed them.
 static IN_USE: OnceLock<Level> = OnceLock::new();
 
@@ -73,12 +79,10 @@ impl Level {
 
     /// The best one that is not above the level with this name.
     pub(super) fn at_most(name: &str) -> Result<Self> {
-        const ORDER: &[&str] = match cfg!(target_arch = "aarch64") {
-            true => &["neon", "scalar"],
-            false => &["avx512", "avx2", "scalar"],
-        };
-        let allowed =
-            ORDER.iter().position(|&known| known == name).map_or(&[][..], |at| &ORDER[at..]);
+        let allowed = SIMD_NAMES
+            .iter()
+            .position(|&known| known == name)
+            .map_or(&[][..], |at| &SIMD_NAMES[at..]);
         let level = Self::all().into_iter().find(|level| allowed.contains(&level.name()));
         level.ok_or_else(|| Error::invalid("that is for another kind of processor"))
     }
@@ -91,6 +95,17 @@ pub fn limit_simd(name: &str) -> Result<()> {
     let in_use = *IN_USE.get_or_init(|| level);
     ensure!(in_use == level, "this process already uses {}", in_use.name());
     Ok(())
+}
+
+/// Describes the instructions that the operators use, and settles them if nothing has.
+pub fn simd_in_use() -> &'static str {
+    match Level::new() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(_, Some(_)) => "avx512, with VNNI",
+        #[cfg(target_arch = "aarch64")]
+        Level::Neon(_, Some(_)) => "neon, with dot products",
+        level => level.name(),
+    }
 }
 
 /// Evaluates an expression with the instructions of a [`Level`], given as a [`Simd`](super::Simd).

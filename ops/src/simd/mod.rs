@@ -21,8 +21,8 @@ mod tests;
 mod transpose;
 mod vector;
 
-pub use level::limit_simd;
 pub(crate) use level::{Level, dispatch, dispatch_dot};
+pub use level::{SIMD_NAMES, limit_simd, simd_in_use};
 pub(crate) use transpose::{transpose, transpose_words};
 pub(crate) use vector::{Floats, Ints};
 

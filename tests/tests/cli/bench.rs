@@ -131,6 +131,7 @@ fn wrong_calls_and_failed_runs_say_why() {
         (fail, "--duration 0", 2, "0.001 to 86400 seconds"),
         (fail, "--clones 5000", 2, "clones must be 1 to 4096"),
         (fail, "--sweep OPWEAVE_LOG", 2, "expected a setting"),
+        (fail, "--sweep OPWEAVE_SIMD=scalar,auto", 2, "once for each value"),
         (fail, "--sweep CUSTOM_OP_THREADS=,", 2, "did you mean CUSTOM_OP_NUM_THREADS?"),
         (fail, "--sweep CUSTOM_OP_NUM_THREADS=1,0", 2, "is \"0\", but must be"),
         (fail, "--sweep OPWEAVE_CPU_THREADS=1,2 --profile t.json", 2, "one profile"),

@@ -153,12 +153,12 @@ fn operators_are_listed_by_plugin_or_by_name() {
 #[test]
 fn an_instruction_set_is_refused_if_it_is_unknown_or_of_another_processor() {
     let foreign = if cfg!(target_arch = "aarch64") { "avx2" } else { "neon" };
-    for (name, cause) in [("sse", "avx512, avx2, neon or scalar"), (foreign, "another kind")] {
-        let (status, _, stderr) = opweave(root(), &format!("OPWEAVE_SIMD={name} ops"));
-        assert!(
-            status != 0 && stderr.contains("OPWEAVE_SIMD") && stderr.contains(cause),
-            "{stderr}"
-        );
+    for name in ["sse", foreign] {
+        let (status, _, stderr) = opweave(root(), &format!("OPWEAVE_SIMD={name} env"));
+        assert!(status != 0 && stderr.contains("avx2 on x86-64, or neon on"), "{stderr}");
     }
-    assert_eq!(opweave(root(), "OPWEAVE_SIMD=scalar ops").0, 0);
+    let folder = folder(&[("x.txt", b"a")]);
+    let line = "OPWEAVE_SIMD=scalar OPWEAVE_LOG=debug run text.toml --input text=x.txt";
+    let (status, _, stderr) = opweave(folder.path(), line);
+    assert!(status == 0 && stderr.contains("the instruction set scalar"), "{stderr}");
 }

@@ -30,6 +30,11 @@ pub(crate) struct Arguments {
 }
 
 fn sweep(argument: &str) -> Result<(String, String), &'static str> {
+    if argument.starts_with("OPWEAVE_SIMD=") {
+        return Err(
+            "that setting holds for a whole process, so run the command once for each value",
+        );
+    }
     run::name_and_value(argument).map_err(|_| "expected a setting, then =, then values with commas")
 }
 

@@ -132,7 +132,10 @@ impl Run {
         }
         // A kernel is told of a deadline as of any other cancellation.
         let is_late = error.kind() == ErrorKind::Cancelled && self.settings.is_late();
-        let error = if is_late { self.late_in(Some(at)) } else { error };
+        let mut error = if is_late { self.late_in(Some(at)) } else { error };
+        if error.kind() == ErrorKind::InvalidInput && self.plan.steps[at].has_channels_last {
+            error = error.context("with the channels moved to the last axis (NHWC)");
+        }
         if self.predictor.resources.is_naive && !error.is_end_of_data() {
             log_safely(|| tracing::warn!("{error}"));
         }

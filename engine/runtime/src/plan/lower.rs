@@ -275,7 +275,16 @@ impl Lowering<'_> {
                 let (number, device) = (self.nodes, self.device);
                 self.nodes += 1;
                 let (is_kept, outputs, control) = Default::default();
-                let mut flat = FlatNode { spec, number, is_kept, inputs, outputs, device, control };
+                let mut flat = FlatNode {
+                    spec,
+                    number,
+                    is_kept,
+                    has_channels_last: false,
+                    inputs,
+                    outputs,
+                    device,
+                    control,
+                };
                 if !node.subgraphs.is_empty() {
                     self.control(node, &mut flat, captures)
                         .map_err(|error| flat.spec.blame(error))?;

@@ -131,6 +131,8 @@ pub(crate) struct Step {
     pub(crate) outputs: Vec<ValueId>,
     /// Its node's [number](FlatNode::number), for its seed.
     pub(crate) number: u64,
+    /// As [its node](FlatNode::has_channels_last) has.
+    pub(crate) has_channels_last: bool,
     recipe: Option<Arc<Recipe>>,
     /// For work on a GPU: its compute stream among the run's, and whether another waits for it.
     pub(crate) stream: usize,
@@ -161,6 +163,7 @@ impl Step {
             inputs,
             outputs,
             number,
+            has_channels_last: false,
             recipe,
             stream,
             signals,

@@ -13,6 +13,8 @@ pub(super) struct FlatNode {
     pub(super) number: u64,
     /// Whether it must run although no output reads it, since its inference may have been relied on.
     pub(super) is_kept: bool,
+    /// Whether a pass has moved the channels of its tensors, which its errors must then say.
+    pub(super) has_channels_last: bool,
     pub(super) inputs: Vec<Option<ValueId>>,
     /// The outputs, and then a new value for each mutated input.
     pub(super) outputs: Vec<ValueId>,

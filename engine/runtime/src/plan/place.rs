@@ -74,6 +74,7 @@ pub(super) fn place(
 }
 
 pub(super) fn report(plan: &Plan, device: Device) {
+    tracing::debug!("built-in operators use the instruction set {}", opweave_ops::simd_in_use());
     let mut steps = plan.all_steps();
     steps.retain(|step| step.flow().is_none());
     let (on_gpu, on_cpu): (Vec<_>, Vec<_>) =
@@ -170,7 +171,15 @@ impl Placer<'_> {
         let fills_the_pool = kernel.gpu().is_none() && self.fills_the_pool(node);
         let action = Action::Call(kernel, pooled);
         let step = Step::new(spec.name.clone(), action, inputs, node.outputs.clone());
-        self.steps.push(Step { number: node.number, recipe, is_light, fills_the_pool, ..step });
+        let (number, has_channels_last) = (node.number, node.has_channels_last);
+        self.steps.push(Step {
+            number,
+            has_channels_last,
+            recipe,
+            is_light,
+            fills_the_pool,
+            ..step
+        });
         Ok(())
     }
 

@@ -153,3 +153,15 @@ fn a_value_inside_a_network_can_be_an_output() {
         }
     }
 }
+
+#[test]
+fn an_error_says_that_the_channels_were_moved() {
+    let mut p = Pattern::new(0, false);
+    let [a, b] = [9, 10].map(|height| {
+        let (x, w) = (p.input_with(&[1, 3, height, 4], &[2]), p.weight(&[CHANNELS, 3, 1, 1], 0.0));
+        p.node("Conv", &[&x, &w])
+    });
+    let y = p.with("Concat", &[&a, &b], |node| node.attr("axis", 1));
+    let error = engine("").predictor(p.graph.output("y", &y)).unwrap().run(p.inputs).unwrap_err();
+    assert!(error.message().contains("last axis (NHWC): cannot join [1, 9, 4, 20]"), "{error}");
+}

@@ -114,8 +114,10 @@ pub(super) const TABLE: &[Row] = &[
         name: SIMD,
         meaning: "Widest instructions for built-in operators",
         note: "It holds for the whole process. See [instruction sets](operators.md#instruction-sets)",
-        allowed: "auto, avx512, avx2, neon or scalar",
-        is_valid: |config| ["auto", "avx512", "avx2", "neon", "scalar"].contains(&&*config.simd),
+        allowed: "auto or scalar, or avx512 or avx2 on x86-64, or neon on AArch64",
+        is_valid: |config| {
+            config.simd == "auto" || opweave_ops::SIMD_NAMES.contains(&&*config.simd)
+        },
         show: |config| config.simd.clone(),
         ..PLAIN
     },

@@ -74,9 +74,9 @@ impl<'a> Editor<'a> {
         let mut inputs: Vec<_> =
             fused.inputs.into_iter().map(|operand| self.value_of(operand)).collect();
         inputs.truncate(inputs.iter().rposition(Option::is_some)? + 1);
-        let (number, device) = (self.nodes[at].as_ref()?.number, self.device);
         let (outputs, is_kept, control) = (vec![output], false, None);
-        let node = FlatNode { spec, number, is_kept, inputs, outputs, device, control };
+        let node =
+            FlatNode { spec, is_kept, inputs, outputs, control, ..*self.nodes[at].as_ref()? };
         let inferred = node.spec.infer(&settings.resources, &self.flat.known_inputs(&node)).ok()?;
         let (new, old) = (&inferred[0], &self.flat.values[output]);
         (new.dtype == old.dtype && new.rank() == old.rank()).then_some(())?;

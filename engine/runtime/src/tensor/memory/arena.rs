@@ -38,6 +38,7 @@ struct Part(Arc<MmapRaw>, Range<usize>);
 
 impl Arena {
     /// Prepares for up to this many more bytes, so that they lie in one region.
+    #[cfg(any(test, feature = "onnx"))]
     pub(crate) fn expect(&mut self, bytes: usize) {
         self.expected = self.expected.saturating_add(bytes);
     }

@@ -47,7 +47,8 @@ impl Layout {
         match node.built_in() {
             Some("Transpose") => self.transpose(graph, node),
             _ if node.inputs.iter().flatten().any(|input| self.inside.contains(input)) => {
-                self.convolution(graph, node).or_else(|| self.follower(graph, node))
+                let moved = || FlatNode { has_channels_last: true, ..node.clone() };
+                self.convolution(graph, node).or_else(|| self.follower(graph, &moved()))
             }
             _ => self.convolution(graph, node),
         }
