@@ -76,10 +76,9 @@ def write_chain(operator: str, nodes: int, folder: Path) -> str:
 
 def compare(nodes: int, rounds: int, folder: Path, stack: ExitStack) -> None:
     timer = contest.build_example("timer")
-    build = ["cargo", "build", "--release", "-p", "opweave-tests", "--example", "chain"]
-    subprocess.run(build, cwd=ROOT, check=True)
+    in_rust = contest.build_library("-p", "opweave-tests", "--example", "chain")
     in_c = compile_c("plugin", ROOT / "plugins/abi/include", folder)
-    plugins = f"{Path(timer).with_name('libchain.so')}:{in_c}"
+    plugins = f"{in_rust}:{in_c}"
     custom_ops = compile_c("peer", peer_headers(Path(timer).parents[2] / "onnxruntime"), folder)
 
     def ours(operator: str) -> Measure:

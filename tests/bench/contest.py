@@ -26,10 +26,19 @@ Arrays = dict[str, NDArray[Any]]
 
 def build(*target: str) -> str:
     """Builds one executable with optimisation, and returns its path."""
+    return str(next(filter(None, (message.get("executable") for message in cargo(target)))))
+
+
+def build_library(*target: str) -> str:
+    """The same for a plugin."""
+    files = [file for message in cargo(target) for file in message.get("filenames", [])]
+    return str([file for file in files if file.endswith(".so")][-1])
+
+
+def cargo(target: Sequence[str]) -> list[Any]:
     command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics", *target]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-    executables = (json.loads(line).get("executable") for line in lines.splitlines())
-    return str(next(filter(None, executables)))
+    return [json.loads(line) for line in lines.splitlines()]
 
 
 def build_example(name: str) -> str:

@@ -14,6 +14,9 @@ use std::{env, io, thread};
 use opweave::{Config, Device, Engine, Graph, OutputFile, Predictor, Tensor};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    if opweave::serve_if_worker() {
+        return Ok(());
+    }
     let arguments: Vec<_> = env::args().skip(1).collect();
     let [model, inputs, outputs] = &arguments[..] else {
         return Err("usage: timer MODEL INPUTS.npz OUTPUTS.npz".into());

@@ -11,7 +11,7 @@ use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
-use opweave::{Config, Engine, EngineType};
+use opweave::{Config, Engine, EngineType, Isolation};
 
 /// Where `tests/gpu/pack` puts tests and plugins, for a machine without compilers.
 const PREBUILT: &str = "tests/gpu/prebuilt";
@@ -124,17 +124,37 @@ pub fn threaded(test: fn(&Engine)) {
     with(|_| (), test);
 }
 
-/// Runs a test in naive mode and with the custom-op pool capped at 1 and at 16.
+/// Has every plugin library run in a worker process.
+pub fn isolate(config: &mut Config) {
+    config.custom_op_isolation = Isolation::Process;
+    config.custom_op_worker = Some(built("opweave"));
+}
+
+/// Runs a test with the default settings, and with its plugin libraries isolated.
+pub fn here_and_isolated(test: fn(&Engine)) {
+    threaded(test);
+    with(isolate, test);
+}
+
+/// Runs a test in naive mode, with the custom-op pool capped at 1 and at 16, and isolated at 1.
 pub fn everywhere(test: fn(&Engine)) {
     with(|config| config.engine_type = EngineType::Naive, test);
     with(|config| config.custom_op_threads = 1, test);
     threaded(test);
+    with(
+        |config| {
+            config.custom_op_threads = 1;
+            isolate(config);
+        },
+        test,
+    );
 }
 
 /// Compiles the Rust in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/plugins.md")]
+#[doc = include_str!("../../docs/isolation.md")]
 #[doc = include_str!("../../docs/rust.md")]
 #[doc = include_str!("../../docs/scheduler.md")]
 #[doc = include_str!("../../docs/predictors.md")]

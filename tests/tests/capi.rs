@@ -73,6 +73,13 @@ fn plugins_load_and_are_replaced() {
 }
 
 #[test]
+fn a_program_is_the_worker_of_its_isolated_plugin() {
+    check("isolated", BOTH_MODES, &[], |folder| {
+        fs::copy(built("libopweave_probe.so"), folder.join("probe.so")).unwrap();
+    });
+}
+
+#[test]
 fn the_header_only_adds_to_the_first_version() {
     check("frozen", &["threaded"], &[], |_| ());
 }

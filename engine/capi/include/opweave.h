@@ -41,6 +41,12 @@ struct DLManagedTensorVersioned;
 // the path again, once its content or options have changed, gives new predictors the new code.
 #define OPWEAVE_LOAD_REPLACEABLE 1
 
+// The plugin runs in a worker process, whatever `CUSTOM_OP_ISOLATION` says.
+#define OPWEAVE_LOAD_ISOLATED 2
+
+// The plugin runs in this process, whatever `CUSTOM_OP_ISOLATION` says.
+#define OPWEAVE_LOAD_IN_PROCESS 4
+
 // The body runs on the custom-op pool, where it may block, push nested work and wait for that.
 #define OPWEAVE_PUSH_BLOCKING 1
 
@@ -304,6 +310,10 @@ OpweaveError *opweave_log_set(OpweaveLog callback, void *data);
 OpweaveError *opweave_engine_load_plugin(OpweaveEngine *engine,
                                          const char *path,
                                          const OpweaveLoadOptions *options);
+
+// Lets this program be the worker process for its own isolated plugins, so that it needs no
+// `opweave` command. Call it first in `main`, and return from there if the result is not 0.
+uint32_t opweave_serve_if_worker(void);
 
 // Registers operators of this program, all or none. It calls `init` once, on this thread, and from
 // then on they are a plugin like any other. `data` may be null.

@@ -4,9 +4,10 @@ use std::ffi::{c_char, c_void};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use opweave_abi::{Host as OpweaveHost, Loader as OpweaveLoader, Status as OpweaveStatus};
+use runtime::LoadOptions;
 use runtime::scheduler::Result;
 
-use crate::boundary::{array, guard, is_null, os_text, required, utf8};
+use crate::boundary::{array, guard, is_null, misuse, os_text, required, utf8};
 use crate::engine::Shared;
 use crate::options::{self, check_flags};
 use crate::{OpweaveEngine, OpweaveError};
@@ -14,6 +15,10 @@ use crate::{OpweaveEngine, OpweaveError};
 /// The plugin is mapped from a hidden copy beside its file, which may then be overwritten. Loading
 /// the path again, once its content or options have changed, gives new predictors the new code.
 pub const OPWEAVE_LOAD_REPLACEABLE: u32 = 1;
+/// The plugin runs in a worker process, whatever `CUSTOM_OP_ISOLATION` says.
+pub const OPWEAVE_LOAD_ISOLATED: u32 = 2;
+/// The plugin runs in this process, whatever `CUSTOM_OP_ISOLATION` says.
+pub const OPWEAVE_LOAD_IN_PROCESS: u32 = 4;
 
 /// A value that a plugin asks for by name, such as an endpoint.
 #[repr(C)]
@@ -59,16 +64,31 @@ pub unsafe extern "C" fn opweave_engine_load_plugin(
     guard(|| unsafe {
         let (engine, path) = (&required(engine, "engine")?.0.engine, os_text(path, "path")?);
         let OpweaveLoadOptions { flags, options, num_options, .. } = options::read(options)?;
-        check_flags(flags, OPWEAVE_LOAD_REPLACEABLE)?;
-        let options = array(options, num_options, "options")?.iter();
-        let options = options
-            .map(|option| Ok((utf8(option.name, "name")?, utf8(option.value, "value")?)))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(match flags & OPWEAVE_LOAD_REPLACEABLE {
-            0 => engine.load_plugin_with(path, &options),
-            _ => engine.load_replaceable_plugin(path, &options),
-        }?)
+        check_flags(
+            flags,
+            OPWEAVE_LOAD_REPLACEABLE | OPWEAVE_LOAD_ISOLATED | OPWEAVE_LOAD_IN_PROCESS,
+        )?;
+        let mut how = LoadOptions::default();
+        how.replaceable = flags & OPWEAVE_LOAD_REPLACEABLE != 0;
+        how.isolated = match flags & !OPWEAVE_LOAD_REPLACEABLE {
+            0 => None,
+            OPWEAVE_LOAD_ISOLATED => Some(true),
+            OPWEAVE_LOAD_IN_PROCESS => Some(false),
+            _ => return Err(misuse("a plugin cannot be both isolated and in this process")),
+        };
+        for option in array(options, num_options, "options")? {
+            how.options
+                .push((utf8(option.name, "name")?.into(), utf8(option.value, "value")?.into()));
+        }
+        Ok(engine.load_plugin_as(path, &how)?)
     })
+}
+
+/// Lets this program be the worker process for its own isolated plugins, so that it needs no
+/// `opweave` command. Call it first in `main`, and return from there if the result is not 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweave_serve_if_worker() -> u32 {
+    runtime::serve_if_worker().into()
 }
 
 /// Registers operators of this program, all or none. It calls `init` once, on this thread, and from

@@ -89,6 +89,9 @@ impl From<opweave::Error> for Failure {
 }
 
 fn main() -> ExitCode {
+    if opweave::serve_if_worker() {
+        return ExitCode::SUCCESS;
+    }
     let Err(Failure(message, status)) = execute(Arguments::parse().command) else {
         return ExitCode::SUCCESS;
     };

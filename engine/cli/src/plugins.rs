@@ -4,8 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use clap::{ArgMatches, FromArgMatches};
-use opweave::{Config, Engine};
+use clap::{ArgAction, ArgMatches, FromArgMatches};
+use opweave::{Config, Engine, LoadOptions};
 use serde_json::Value;
 
 use crate::Failure;
@@ -19,6 +19,9 @@ struct Flags {
     /// Gives the --plugin before it an option, such as an endpoint
     #[arg(long = "option", value_name = "NAME=VALUE", value_parser = option)]
     options: Vec<(String, String)>,
+    /// Runs the --plugin before it in a worker process, so that a crash fails only its own run
+    #[arg(long, action = ArgAction::Append, num_args = 0, default_missing_value = "true")]
+    isolate: Vec<bool>,
 }
 
 pub(crate) fn option(argument: &str) -> Result<(String, String), &'static str> {
@@ -27,20 +30,25 @@ pub(crate) fn option(argument: &str) -> Result<(String, String), &'static str> {
 }
 
 /// Each plugin with its options. Which belong to which depends on the order of the flags.
-pub(crate) struct Plugins(Vec<(PathBuf, Vec<(String, String)>)>);
+pub(crate) struct Plugins(Vec<(PathBuf, LoadOptions)>);
 
 impl FromArgMatches for Plugins {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let Flags { paths, options } = Flags::from_arg_matches(matches)?;
+        let Flags { paths, options, .. } = Flags::from_arg_matches(matches)?;
         let places = |flag| matches.indices_of(flag).into_iter().flatten();
-        let mut plugins: Vec<_> = paths.into_iter().map(|path| (path, vec![])).collect();
+        let owner = |flag: &str, place: usize| {
+            places("paths").filter(|&path| path < place).count().checked_sub(1).ok_or_else(|| {
+                let why = format!("{flag} must come after the --plugin that it is for");
+                clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, why)
+            })
+        };
+        let mut plugins: Vec<_> =
+            paths.into_iter().map(|it| (it, LoadOptions::default())).collect();
         for (option, place) in options.into_iter().zip(places("options")) {
-            let Some(owner) = places("paths").filter(|&path| path < place).count().checked_sub(1)
-            else {
-                let why = "--option must come after the --plugin that it is for";
-                return Err(clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, why));
-            };
-            plugins[owner].1.push(option);
+            plugins[owner("--option", place)?].1.options.push(option);
+        }
+        for place in places("isolate") {
+            plugins[owner("--isolate", place)?].1.isolated = Some(true);
         }
         Ok(Self(plugins))
     }
@@ -68,8 +76,8 @@ impl Plugins {
     /// An engine with these plugins and those of `CUSTOM_OP_PATH`.
     pub(crate) fn engine(&self, config: Config) -> Result<Engine, Failure> {
         let engine = Engine::new(config)?;
-        for (path, options) in &self.0 {
-            load(&engine, &library(path)?, options)?;
+        for (path, how) in &self.0 {
+            load(&engine, &library(path)?, how)?;
         }
         // SAFETY: whoever runs the command vouches for the plugins that they name.
         unsafe { engine.load_custom_op_path()? };
@@ -77,14 +85,9 @@ impl Plugins {
     }
 }
 
-pub(crate) fn load(
-    engine: &Engine,
-    library: &Path,
-    options: &[(String, String)],
-) -> opweave::Result<()> {
-    let options: Vec<_> = options.iter().map(|(name, value)| (&**name, &**value)).collect();
+pub(crate) fn load(engine: &Engine, library: &Path, how: &LoadOptions) -> opweave::Result<()> {
     // SAFETY: whoever runs the command vouches for the plugins that they name.
-    unsafe { engine.load_plugin_with(library, &options) }
+    unsafe { engine.load_plugin_as(library, how) }
 }
 
 /// The library that a path stands for, which is built if the path is a folder.

@@ -1,7 +1,8 @@
 //! `opweave run`.
 
+use std::ops::Deref;
 use std::path::{self, Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use opweave::{Config, Device, Engine, Error, ErrorKind, Graph, OutputFile, Predictor, Tensor};
 
@@ -115,12 +116,12 @@ impl Arguments {
         Ok(self.output.as_ref().map(OutputFile::create).transpose()?)
     }
 
-    pub(crate) fn plan(&self, config: Config) -> Result<(Engine, Predictor), Failure> {
+    pub(crate) fn plan(&self, config: Config) -> Result<(Impatient, Predictor), Failure> {
         let graph = Graph::load(&self.graph)?;
         let engine = self.plugins.engine(config)?;
         let in_graph = |error| Failure::usage(format_args!("{}: {error}", self.graph.display()));
         let predictor = engine.predictor(graph).map_err(in_graph)?;
-        Ok((engine, predictor))
+        Ok((Impatient(engine), predictor))
     }
 
     /// Reads each `--input`.
@@ -132,6 +133,27 @@ impl Arguments {
             Ok((name.clone(), Tensor::load(file, predictor.input(name)?).map_err(in_input)?))
         };
         self.inputs.iter().map(load).collect()
+    }
+}
+
+/// An engine that, when dropped, does not wait for a call that has ignored its time-out.
+pub(crate) struct Impatient(Engine);
+
+impl Deref for Impatient {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        &self.0
+    }
+}
+
+impl Drop for Impatient {
+    fn drop(&mut self) {
+        let (scheduler, timeout) = (self.scheduler(), self.config().custom_op_timeout);
+        let grace = Instant::now() + Duration::from_millis(500);
+        if !timeout.is_zero() && scheduler.shutdown(grace).is_err() {
+            _ = self.write_profile();
+        }
     }
 }
 
@@ -163,7 +185,13 @@ pub(crate) fn run(config: Config, arguments: &Arguments) -> Result<String, Failu
     if log::shows_notices() {
         let (milliseconds, stats) = (time.as_secs_f64() * 1e3, engine.scheduler().stats());
         let threads = stats.peak_custom_op_threads;
-        log::line(format_args!("{what} in {milliseconds:.1} ms; custom-op threads: {threads}"));
+        let restarts = match stats.worker_restarts {
+            0 => String::new(),
+            count => format!("; worker restarts: {count}"),
+        };
+        log::line(format_args!(
+            "{what} in {milliseconds:.1} ms; custom-op threads: {threads}{restarts}"
+        ));
     }
     Ok(text)
 }

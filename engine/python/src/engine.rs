@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::mem;
 use std::path::PathBuf;
 
-use opweave::{Config, Graph, PredictorOptions};
+use opweave::{Config, Graph, LoadOptions, PredictorOptions};
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
@@ -44,10 +44,12 @@ impl Engine {
         py: Python<'_>,
         path: PathBuf,
         options: Vec<(String, String)>,
+        isolated: Option<bool>,
     ) -> PyResult<Vec<String>> {
-        let options: Vec<_> = options.iter().map(|(name, value)| (&**name, &**value)).collect();
+        let mut how = LoadOptions::default();
+        (how.options, how.isolated) = (options, isolated);
         // SAFETY: a program vouches for the plugins that it names, as for the modules it imports.
-        py.detach(|| unsafe { self.0.load_plugin_and_list_secrets(&path, &options) }).or_raise(py)
+        py.detach(|| unsafe { self.0.load_plugin_and_list_secrets(&path, &how) }).or_raise(py)
     }
 
     /// Also returns the files that the graph was read from.
@@ -82,6 +84,18 @@ impl Engine {
     fn write_profile(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.write_profile()).or_raise(py)
     }
+}
+
+/// Names the command that starts a worker process.
+#[pyfunction]
+pub(crate) fn set_default_worker(command: Vec<OsString>) {
+    opweave::set_default_worker(command);
+}
+
+/// Serves a plugin if this process was started as a worker, and returns whether it was.
+#[pyfunction]
+pub(crate) fn serve_if_worker(py: Python<'_>) -> bool {
+    py.detach(opweave::serve_if_worker)
 }
 
 impl Drop for Engine {

@@ -46,6 +46,7 @@ fn name(kind: ErrorKind) -> &'static str {
         ErrorKind::OutOfMemory => "out_of_memory",
         ErrorKind::Device => "device",
         ErrorKind::Misuse => "misuse",
+        ErrorKind::Crashed => "crashed",
         _ => "panic",
     }
 }

@@ -23,7 +23,7 @@ mod _opweave {
     #[pymodule_export]
     use crate::arrays::Offer;
     #[pymodule_export]
-    use crate::engine::Engine;
+    use crate::engine::{Engine, serve_if_worker, set_default_worker};
     #[pymodule_export]
     use crate::error::{Error, invalid_input, unsupported};
     #[pymodule_export]

@@ -69,11 +69,16 @@ mod tools;
 mod trace;
 
 pub use api::{Engine, Predictor, PredictorOptions, Reader, RunOptions};
-pub use base::{Config, Device, EngineType, Error, ErrorKind, LogLevel, Result, Setting};
+pub use base::{
+    Config, Device, EngineType, Error, ErrorKind, Isolation, LogLevel, Result, Setting,
+};
 pub use exec::{Canceller, PendingRun};
 pub use graph::{Attr, Dim, Graph, Input, Node, ValueInfo};
 pub use io::{DataOptions, OutputFile, fetch};
-pub use operator::{AttrInfo, OperatorInfo, PortInfo};
+pub use operator::isolation::serve_if_worker;
+#[doc(hidden)]
+pub use operator::isolation::set_default_worker;
+pub use operator::{AttrInfo, LoadOptions, OperatorInfo, PortInfo};
 pub use opweave_plugin;
 pub use opweave_scheduler::{self as scheduler, Priority};
 pub use plan::GraphInfo;

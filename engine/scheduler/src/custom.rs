@@ -22,11 +22,12 @@ use std::time::{Duration, Instant};
 
 use crate::activity::Runner;
 use crate::context::Role;
+use crate::fair::FairQueue;
 use crate::observer::Observed;
 use crate::op::OpRef;
 use crate::progress::Ops;
 use crate::sync::{self, AtomicBool, Line, Mutex, MutexGuard, thread};
-use crate::{Error, Priority, Stats, progress, ready};
+use crate::{Error, Stats, progress, ready};
 
 /// How long one free thread looks out for work before it sleeps: about what waking it would cost.
 const PATIENCE: Duration = Duration::from_micros(20);
@@ -45,8 +46,7 @@ pub(crate) struct CustomPool {
 
 #[derive(Default)]
 struct State {
-    queues: [VecDeque<OpRef>; Priority::LEVELS],
-    turn: u32,
+    queue: FairQueue,
     free: usize,
     /// Thread numbers, with the latest last.
     asleep: Vec<usize>,
@@ -63,7 +63,7 @@ struct State {
 
 impl State {
     fn queued(&self) -> usize {
-        self.queues.iter().map(VecDeque::len).sum()
+        self.queue.len()
     }
 
     /// How many places retired threads keep from the calling thread, by rules 4 and 5.
@@ -129,8 +129,14 @@ impl CustomPool {
     /// How many operations the cap holds back, and up to `most` of those in the queue.
     pub(crate) fn held_back(&self, most: usize) -> (usize, Vec<OpRef>) {
         let state = self.lock();
-        let first = state.queues.iter().rev().flatten().skip(state.free).take(most);
+        let first = state.queue.iter().skip(state.free).take(most);
         (state.held_back(self.cap), first.cloned().collect())
+    }
+
+    /// Whether some queued operation has no thread coming for it.
+    pub(crate) fn is_full(&self) -> bool {
+        let state = self.lock();
+        state.queued() > state.free
     }
 
     pub(crate) fn submit(self: &Arc<Self>, op: OpRef) -> Result<(), Stranded> {
@@ -139,7 +145,7 @@ impl CustomPool {
             // A waiter has already run it, or the pool would not have stopped.
             return Ok(());
         }
-        state.queues[op.priority as usize].push_back(op);
+        state.queue.push_back(op);
         if self.has_lookout.load(Relaxed) {
             self.has_lookout.store(false, Relaxed);
         }
@@ -168,8 +174,7 @@ impl CustomPool {
                 match self.start_thread(&mut state) {
                     Ok(()) => {}
                     Err(error) if state.threads.is_empty() && state.joining.is_empty() => {
-                        let stranded = state.queues.iter_mut().flat_map(std::mem::take);
-                        return Err((error, stranded.collect()));
+                        return Err((error, state.queue.extract(|_| true).into_vec()));
                     }
                     Err(_) => break, // the threads that exist go on
                 }
@@ -191,25 +196,12 @@ impl CustomPool {
 
     /// Removes an operation that a waiting body has taken, so that it calls for no thread.
     pub(crate) fn withdraw(&self, op: &OpRef) {
-        let queue = &mut self.lock().queues[op.priority as usize];
-        // It is usually near one end: behind older work, or ahead of its younger siblings.
-        let mut places = (0..queue.len().div_ceil(2)).flat_map(|at| [queue.len() - 1 - at, at]);
-        if let Some(place) = places.find(|&place| Arc::ptr_eq(&queue[place], op)) {
-            queue.remove(place);
-        }
+        self.lock().queue.remove(op);
     }
 
     /// Removes the operations that are to be skipped, which need no thread.
     pub(crate) fn take_cancelled(&self) -> Ops {
-        let (mut state, mut cancelled) = (self.lock(), Ops::new());
-        for queue in &mut state.queues {
-            queue.retain(|op| {
-                let is_cancelled = op.scope.is_cancelled();
-                cancelled.extend(is_cancelled.then(|| op.clone()));
-                !is_cancelled
-            });
-        }
-        cancelled
+        self.lock().queue.extract(|op| op.scope.is_cancelled())
     }
 
     pub(crate) fn stop(&self) {
@@ -247,7 +239,12 @@ impl CustomPool {
     fn work(&self, number: usize) {
         let mut runner = Runner::default();
         while let Some(op) = self.next(number) {
-            let set_free = || self.lock().free += 1;
+            let group = op.group;
+            let set_free = || {
+                let mut state = self.lock();
+                state.free += 1;
+                state.queue.leave(group);
+            };
             if ready::claim(&op) {
                 progress::execute(op, &mut runner, set_free, progress::keep_none);
             } else {
@@ -268,9 +265,8 @@ impl CustomPool {
         }
         loop {
             state.free -= 1;
-            let order = Priority::order(state.turn);
-            if let Some(op) = order.iter().find_map(|&at| state.queues[at as usize].pop_front()) {
-                state.turn = state.turn.wrapping_add(1);
+            if let Some(op) = state.queue.pop() {
+                state.queue.enter(op.group);
                 return Some(op);
             }
             state.asleep.push(number);

@@ -35,6 +35,8 @@ pub enum ErrorKind {
     Panic = 9,
     /// Code broke a rule of the interface.
     Misuse = 10,
+    /// The worker process of an isolated plugin crashed, exited or was killed.
+    Crashed = 11,
 }
 
 impl ErrorKind {
@@ -52,6 +54,7 @@ impl ErrorKind {
             OutOfMemory,
             Device,
             Misuse,
+            Crashed,
         ];
         known.into_iter().find(|&kind| kind as i32 == code).unwrap_or(Panic)
     }

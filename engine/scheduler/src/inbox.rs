@@ -24,7 +24,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::op::{Job, Lane, Op, OpRef};
 use crate::scope::ScopeCore;
 use crate::sync::{AtomicBool, Line, Mutex};
-use crate::{Name, Priority};
+use crate::{Group, Name, Priority};
 
 /// The most operations in the inbox, and in one chunk of the backlog.
 const CHUNK: usize = 256;
@@ -117,7 +117,7 @@ impl Inbox {
         unsafe fn build<J: Job + 'static>(parts: &Parts, scope: &Arc<ScopeCore>) -> OpRef {
             // SAFETY: the caller's promise.
             let (name, job) = unsafe { parts.as_ptr().cast::<(Name, J)>().read() };
-            Op::create(scope, name, Lane::Compute, Priority::Normal, job)
+            Op::create(scope, name, (Lane::Compute, Group::default()), Priority::Normal, job)
         }
 
         let mut state = self.state.lock();

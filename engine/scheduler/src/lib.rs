@@ -46,11 +46,13 @@ mod compute;
 mod context;
 mod custom;
 mod error;
+mod fair;
 mod fork;
 mod guard;
 mod inbox;
 mod lease;
 mod ledger;
+mod limit;
 mod name;
 mod observer;
 mod op;
@@ -70,6 +72,8 @@ mod wait;
 pub use access::{Access, Read, Use, Write};
 pub use context::{Context, Token};
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use fair::Group;
 pub use guard::{Lent, ReadGuard, WriteGuard};
 pub use name::Name;
 #[doc(hidden)]

@@ -10,12 +10,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::time::Instant;
 
 use crate::ledger::Cause;
+use crate::limit::Permit;
 use crate::progress::Ops;
 use crate::queue::{Mode, Queue};
 use crate::scope::ScopeCore;
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64, Mutex};
 use crate::wait::Signal;
-use crate::{Context, Error, Name, Result, progress};
+use crate::{Context, Error, Group, Name, Result, progress};
 
 /// Which ready operation goes first. A lower level is never passed over without bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,6 +86,7 @@ pub(crate) struct Op<J: ?Sized> {
     pub(crate) name: Name,
     pub(crate) lane: Lane,
     pub(crate) priority: Priority,
+    pub(crate) group: Group,
     seq: AtomicU64,
     blockers: AtomicU32,
     holds: AtomicU32,
@@ -103,6 +105,7 @@ pub(crate) struct Extra {
     pub(crate) child: Option<Arc<ScopeCore>>,
     /// Whether it is listed as open after its body.
     pub(crate) is_open: bool,
+    pub(crate) permit: Permit,
     /// For an observer: when it entered its pool's queue.
     pub(crate) queued_since: Option<Instant>,
     /// In naive mode: how the pusher learns that it is ready, and that it has ended.
@@ -114,7 +117,7 @@ impl<J: Job + 'static> Op<J> {
     pub(crate) fn create(
         scope: &Arc<ScopeCore>,
         name: Name,
-        lane: Lane,
+        (lane, group): (Lane, Group),
         priority: Priority,
         job: J,
     ) -> OpRef {
@@ -125,6 +128,7 @@ impl<J: Job + 'static> Op<J> {
             name,
             lane,
             priority,
+            group,
             seq,
             blockers,
             holds,
@@ -146,6 +150,11 @@ impl Op<dyn Job> {
     pub(crate) fn register(self: &Arc<Self>, seq: u64) {
         self.seq.store(seq, Relaxed);
         self.job.request(self);
+    }
+
+    #[inline]
+    pub(crate) fn is_limited(&self) -> bool {
+        self.group.limit().is_some()
     }
 
     pub(crate) fn block(&self) {

@@ -27,8 +27,16 @@ pub(crate) fn execute(
     returned: impl FnOnce(),
     keep: impl Fn(&OpRef) -> bool,
 ) -> Option<OpRef> {
+    if op.is_limited() && !op.scope.shared.limits.start(&op) {
+        returned();
+        Role::Compute.run(|| discard(op));
+        return None;
+    }
     runner.show(&op, || run_or_skip(&op));
     returned();
+    if op.is_limited() {
+        op.scope.shared.limits.returned(&op);
+    }
     release(op, keep)
 }
 
@@ -110,7 +118,9 @@ impl Work {
 
     fn dispatch(&mut self, op: OpRef, kept: &mut Option<OpRef>, keep: &dyn Fn(&OpRef) -> bool) {
         let scope = &op.scope;
-        if scope.shared.naive && op.lane != Lane::Probe {
+        if op.is_limited() && op.reason_to_skip().is_none() && !scope.shared.limits.admit(&op) {
+            discard(op);
+        } else if scope.shared.naive && op.lane != Lane::Probe {
             op.with_extra(|extra| extra.ready.take()).inspect(|ready| ready.set(()));
         } else if op.lane == Lane::Probe || op.reason_to_skip().is_some() {
             run_or_skip(&op);
@@ -128,6 +138,9 @@ impl Work {
                 Lane::Blocking => scope.shared.custom.submit(op.clone()),
                 _ => scope.shared.compute.submit(op.clone()),
             };
+            if op.is_limited() {
+                scope.shared.limits.submitted();
+            }
             if let Err((error, stranded)) = submitted {
                 for op in stranded.into_iter().filter(ready::claim) {
                     op.fail(error.clone(), true);
@@ -144,6 +157,9 @@ impl Work {
         let scope = &op.scope;
         if let Some(extra) = extra.as_mut().filter(|_| op.lane != Lane::Probe) {
             error::contain("dropping a callback", || drop(scope.remove_listeners(op.seq())));
+            if op.is_limited() {
+                scope.shared.limits.release(op, extra.permit, &mut self.ready);
+            }
             if extra.is_open {
                 scope.shared.activity.close(op);
             }

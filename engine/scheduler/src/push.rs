@@ -13,7 +13,7 @@ use crate::op::{Job, Lane, Op, OpRef};
 use crate::progress::{self, Ops};
 use crate::queue::{Mode, Queue};
 use crate::scope::ScopeCore;
-use crate::{Access, Context, Error, Name, Priority, Result, Wait};
+use crate::{Access, Context, Error, Group, Name, Priority, Result, Wait};
 
 /// An operation that is not yet pushed. By default it runs on the compute pool.
 #[must_use = "nothing runs until it is pushed"]
@@ -23,6 +23,7 @@ pub struct Operation<'a, A> {
     name: Name,
     access: A,
     lane: Lane,
+    group: Group,
     priority: Priority,
     when_full: WhenFull,
 }
@@ -34,13 +35,19 @@ impl<'a, A: Access> Operation<'a, A> {
         name: Name,
         access: A,
     ) -> Self {
-        let (lane, priority) = (Lane::Compute, Priority::Normal);
-        Self { scope, batch, name, access, lane, priority, when_full: WhenFull::Wait }
+        let (lane, group, priority) = (Lane::Compute, Group::default(), Priority::Normal);
+        Self { scope, batch, name, access, lane, group, priority, when_full: WhenFull::Wait }
     }
 
     /// Runs it on the custom-op pool, where it may block, push nested work and wait for that.
     pub fn blocking(self) -> Self {
         Self { lane: Lane::Blocking, ..self }
+    }
+
+    /// Like [`blocking`](Self::blocking), with its group's share of the pool and under its limit.
+    #[doc(hidden)]
+    pub fn blocking_in(self, group: Group) -> Self {
+        Self { group, ..self.blocking() }
     }
 
     /// Sets its priority among ready operations.
@@ -94,7 +101,8 @@ impl<'a, A: Access> Operation<'a, A> {
         {
             return admit::defer(scope, (self.name, job), self.when_full);
         }
-        let op = Op::create(scope, self.name, self.lane, self.priority, job);
+        let group = scope.group.map_or(self.group, |outer| self.group.within(outer));
+        let op = Op::create(scope, self.name, (self.lane, group), self.priority, job);
         let Some(batch) = self.batch else {
             let ready = admit(self.scope, smallvec![op], self.when_full)?;
             progress::dispatch(ready, progress::keep_none);

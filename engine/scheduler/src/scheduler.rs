@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::activity::Activity;
@@ -12,6 +12,7 @@ use crate::compute::ComputePool;
 use crate::context::Role;
 use crate::custom::CustomPool;
 use crate::fork::Process;
+use crate::limit::Limits;
 use crate::observer::Observed;
 use crate::scope::ScopeCore;
 use crate::sync::AtomicBool;
@@ -35,6 +36,12 @@ pub struct Options {
     /// When an operation has run this long, a [`Snapshot`] is logged as a warning, once. The default
     /// is a minute. Naive mode has no thread to do that.
     pub stall_timeout: Option<Duration>,
+    /// For the `opweave` crate: the name and the size of each limit that a group may be under.
+    #[doc(hidden)]
+    pub limits: Vec<(String, usize)>,
+    /// For the `opweave` crate, which counts [`Stats::worker_restarts`] here.
+    #[doc(hidden)]
+    pub worker_restarts: Arc<AtomicU64>,
 }
 
 impl Default for Options {
@@ -46,6 +53,8 @@ impl Default for Options {
             idle_timeout: Duration::from_secs(10),
             max_pending: 65_536,
             stall_timeout: Some(Duration::from_secs(60)),
+            limits: vec![],
+            worker_restarts: Arc::default(),
         }
     }
 }
@@ -68,6 +77,12 @@ pub struct Stats {
     pub queued_custom_op: usize,
     /// How long those have waited while that pool was at its cap, summed over all of them so far.
     pub waited_for_cap: Duration,
+    /// In an engine: ready calls that `CUSTOM_OP_LIMITS` holds back.
+    pub held_back_by_limits: usize,
+    /// How long those have waited, summed over all of them so far.
+    pub waited_for_limits: Duration,
+    /// In an engine: how often the worker process of an isolated plugin has crashed or been killed.
+    pub worker_restarts: u64,
 }
 
 /// What all scopes of a scheduler share.
@@ -76,6 +91,8 @@ pub(crate) struct Shared {
     pub(crate) max_pending: usize,
     pub(crate) compute: Arc<ComputePool>,
     pub(crate) custom: Arc<CustomPool>,
+    pub(crate) limits: Limits,
+    pub(crate) worker_restarts: Arc<AtomicU64>,
     pub(crate) activity: Activity,
     pub(crate) process: Process,
     pub(crate) observer: Observed,
@@ -120,6 +137,8 @@ impl Scheduler {
                 options.idle_timeout,
                 observer.clone(),
             ),
+            limits: Limits::new(&options.limits),
+            worker_restarts: options.worker_restarts,
             activity: Activity::new(
                 options.stall_timeout.filter(|timeout| !options.naive && !timeout.is_zero()),
             ),
@@ -154,6 +173,8 @@ impl Scheduler {
         if !self.is_inherited() {
             root.shared.compute.catch_up();
             root.shared.custom.count(&mut stats);
+            (stats.held_back_by_limits, stats.waited_for_limits) = root.shared.limits.count();
+            stats.worker_restarts = root.shared.worker_restarts.load(Relaxed);
             stats.cpu_threads = root.shared.compute.threads();
             stats.queued_cpu = root.shared.compute.queued();
             stats.pending = Locked::new(root, 0).pending;

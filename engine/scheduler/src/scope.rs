@@ -19,7 +19,7 @@ use crate::ready::{self, Path, ReadyTree};
 use crate::scheduler::Shared;
 use crate::sync::{AtomicBool, Line, Mutex};
 use crate::var::Value;
-use crate::{Access, Batch, Error, ErrorKind, Name, Operation, Var, Wait, error};
+use crate::{Access, Batch, Error, ErrorKind, Group, Name, Operation, Var, Wait, error};
 
 /// A group of operations. Clones are the same scope.
 #[derive(Clone)]
@@ -81,6 +81,10 @@ pub(crate) struct ScopeCore {
     /// Where waiters find its ready operations. The scheduler's own scope needs no such place,
     /// since a waiter there may run anything in the compute pool's queues.
     pub(crate) tree: Option<(Arc<ReadyTree>, Path)>,
+    /// The group of the operation whose child scope it is.
+    pub(crate) group: Option<Group>,
+    /// Whether the permit that the nearest limited operation around it lends is taken.
+    pub(crate) loan: Option<Arc<AtomicBool>>,
     pub(crate) ledger: Line<Mutex<Ledger>>,
     /// Whether it is not the scheduler's own, and has pushed through the inbox.
     pub(crate) used_inbox: AtomicBool,
@@ -98,6 +102,8 @@ impl ScopeCore {
             owner: Mutex::new(None),
             depth: 0,
             tree: None,
+            group: None,
+            loan: None,
             ledger: Line::default(),
             used_inbox: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
@@ -119,6 +125,8 @@ impl ScopeCore {
             depth: parent.depth + 1,
             ledger: Line(Mutex::new(Ledger::for_child_scope())),
             tree: Some(tree.unwrap_or_default()),
+            group: Some(owner.group),
+            loan: if owner.is_limited() { Some(Arc::default()) } else { parent.loan.clone() },
             ..Self::root(parent.shared.clone())
         })
     }
@@ -175,6 +183,7 @@ impl ScopeCore {
             self.shared.custom.take_cancelled().into_iter().partition(ready::claim);
         progress::dispatch(queued, progress::keep_none);
         discard_all(taken);
+        progress::dispatch(self.shared.limits.take_cancelled(), progress::keep_none);
     }
 
     pub(crate) fn listen(self: &Arc<Self>, seq: u64, listener: Listener) {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::activity::discard_all;
@@ -19,10 +20,14 @@ const MOST_LISTED: usize = 100;
 pub struct Snapshot {
     /// The operations that have started and not ended, oldest first.
     pub running: Vec<Running>,
-    /// Up to 100 operations that wait for those, directly or not, or for a custom-op thread.
+    /// Up to 100 operations that wait for those, directly or not, or for a thread or a limit.
     pub waiting: Vec<Waiting>,
     /// How many ready operations wait only because the custom-op pool is at its cap.
     pub held_back_by_cap: usize,
+    /// In an engine: how many ready calls `CUSTOM_OP_LIMITS` holds back.
+    pub held_back_by_limits: usize,
+    /// In an engine: how often the worker process of an isolated plugin has crashed or been killed.
+    pub worker_restarts: u64,
 }
 
 /// An operation that has started.
@@ -45,8 +50,10 @@ pub struct Running {
 pub struct Waiting {
     /// Its name.
     pub name: String,
-    /// An operation that is ahead of it at a variable, or `None` if it waits for a thread.
+    /// An operation that is ahead of it at a variable, or `None` if it is ready.
     pub waits_for: Option<String>,
+    /// For a ready one: the name of the limit that holds it back, or `None` if it waits for a thread.
+    pub limit: Option<String>,
 }
 
 impl Snapshot {
@@ -69,9 +76,13 @@ impl Snapshot {
         });
         let running = running.collect();
 
-        let (held_back_by_cap, queued) = shared.custom.held_back(MOST_LISTED / 2);
-        let mut waiting: Vec<_> =
-            queued.iter().map(|op| Waiting { name: name(op), waits_for: None }).collect();
+        let (held_back_by_cap, mut queued) = shared.custom.held_back(MOST_LISTED / 2);
+        let ready = |op: &OpRef, limit| Waiting { name: name(op), waits_for: None, limit };
+        let mut waiting: Vec<_> = queued.iter().map(|op| ready(op, None)).collect();
+        for (op, limit) in shared.limits.parked(MOST_LISTED / 4) {
+            waiting.push(ready(&op, Some(limit.into())));
+            queued.push(op);
+        }
         let mut ops: Vec<_> =
             started.into_iter().map(|(started, _)| started.op).chain(queued).collect();
         let mut seen: HashSet<_> = ops.iter().map(|op| Arc::as_ptr(op).addr()).collect();
@@ -88,6 +99,7 @@ impl Snapshot {
                         waiting.push(Waiting {
                             name: name(&waiter),
                             waits_for: Some(ahead.as_str().into()),
+                            limit: None,
                         });
                     }
                     ops.push(waiter);
@@ -95,7 +107,9 @@ impl Snapshot {
             });
         }
         discard_all(ops);
-        Self { running, waiting, held_back_by_cap }
+        let (held_back_by_limits, worker_restarts) =
+            (shared.limits.count().0, shared.worker_restarts.load(Relaxed));
+        Self { running, waiting, held_back_by_cap, held_back_by_limits, worker_restarts }
     }
 }
 
@@ -120,11 +134,18 @@ impl fmt::Display for Snapshot {
         if let more @ 1.. = self.running.len().saturating_sub(MOST_LISTED) {
             writeln!(f, "  and {more} more have started")?;
         }
-        for Waiting { name, waits_for } in &self.waiting {
-            match waits_for {
-                Some(other) => writeln!(f, "  {name:?} waits for {other:?}")?,
-                None => writeln!(f, "  {name:?} waits for a thread")?,
+        for Waiting { name, waits_for, limit } in &self.waiting {
+            match (waits_for, limit) {
+                (Some(other), _) => writeln!(f, "  {name:?} waits for {other:?}")?,
+                (None, Some(limit)) => writeln!(f, "  {name:?} waits for the limit on {limit:?}")?,
+                (None, None) => writeln!(f, "  {name:?} waits for a thread")?,
             }
+        }
+        if let count @ 1.. = self.held_back_by_limits {
+            writeln!(f, "  limits hold back {count} of the ready operations")?;
+        }
+        if let count @ 1.. = self.worker_restarts {
+            writeln!(f, "  worker restarts so far: {count}")?;
         }
         match self.held_back_by_cap {
             0 => write!(f, "  the custom-op pool's cap holds nothing back"),

@@ -10,7 +10,7 @@ use crate::op::{Job, Lane, Op};
 use crate::queue::{Mode, Queue};
 use crate::scope::ScopeCore;
 use crate::wait::Signal;
-use crate::{Context, Priority, Read, Result, Wait, Write, admit, error};
+use crate::{Context, Group, Priority, Read, Result, Wait, Write, admit, error};
 
 /// A value that operations read and write in push order. Clones are the same variable, and it
 /// lives until its last operation has ended.
@@ -70,7 +70,8 @@ impl<T: Send + Sync + 'static> Var<T> {
     pub(crate) fn look<R: Send + 'static>(&self, mode: Mode, copy: fn(&T) -> R) -> Wait<R> {
         let signal = Signal::new();
         let probe = Probe { var: self.clone(), mode, copy, signal: signal.clone() };
-        let op = Op::create(self.home(), "get".into(), Lane::Probe, Priority::Normal, probe);
+        let lane = (Lane::Probe, Group::default());
+        let op = Op::create(self.home(), "get".into(), lane, Priority::Normal, probe);
         match admit::probe(op) {
             Ok(()) => Wait::for_value(self.home(), signal, mode == Mode::Read),
             Err(error) => Wait::failed(self.home(), error),

@@ -232,7 +232,11 @@ impl<T> Wait<T> {
                 }
                 Some(None) => {}
                 None if self.event.is_set_or_wake(&this_thread()) => {}
-                None => helper.sleep(deadline),
+                None => {
+                    kept = helper.sleep_or_take_parked(deadline).and_then(|op| {
+                        progress::execute(op, &mut runner, || (), |op| helper.may_run(op))
+                    });
+                }
             }
         }
         if let Some(op) = kept {
@@ -335,6 +339,16 @@ impl Helper<'_> {
             }
         }
         None
+    }
+
+    fn sleep_or_take_parked(&self, deadline: Option<Instant>) -> Option<OpRef> {
+        let shared = &self.scope.shared;
+        if shared.limits.is_empty() || !self.lanes.contains(&Lane::Blocking) {
+            self.sleep(deadline);
+            return None;
+        }
+        let is_full = || shared.custom.is_full();
+        shared.limits.watch(|op| self.may_run(op), is_full, || self.sleep(deadline))
     }
 
     fn sleep(&self, deadline: Option<Instant>) {

@@ -137,6 +137,9 @@
 // Code broke a rule of the interface.
 #define OPWEAVE_ERROR_MISUSE 10
 
+// Since 1.1. The worker process of an isolated plugin crashed, exited or was killed.
+#define OPWEAVE_ERROR_CRASHED 11
+
 // Log level: errors.
 #define OPWEAVE_LOG_ERROR 1
 

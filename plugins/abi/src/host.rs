@@ -59,6 +59,8 @@ pub const ERROR_DEVICE: i32 = 8;
 pub const ERROR_PANIC: i32 = 9;
 /// Code broke a rule of the interface.
 pub const ERROR_MISUSE: i32 = 10;
+/// Since 1.1. The worker process of an isolated plugin crashed, exited or was killed.
+pub const ERROR_CRASHED: i32 = 11;
 
 /// Log level: errors.
 pub const LOG_ERROR: u32 = 1;

@@ -32,6 +32,8 @@ pub enum ErrorKind {
     Panic = abi::ERROR_PANIC,
     /// Code broke a rule of the interface.
     Misuse = abi::ERROR_MISUSE,
+    /// The worker process of an isolated plugin crashed, exited or was killed.
+    Crashed = abi::ERROR_CRASHED,
 }
 
 impl ErrorKind {
@@ -47,6 +49,7 @@ impl ErrorKind {
             OutOfMemory,
             Device,
             Misuse,
+            Crashed,
         ];
         known.into_iter().find(|&kind| kind as i32 == code).unwrap_or(Panic)
     }

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod containers;
 mod data;
+mod isolation;
 mod new;
 mod profile;
 mod refusals;

@@ -118,3 +118,20 @@ fn a_plugin_built_for_version_1_0_launches_its_kernel() {
         Tensor::scalar(2.5_f32)
     );
 }
+
+#[test]
+fn an_isolated_cuda_kernel_is_refused_by_name() {
+    let (mut config, folder) = (Config::default(), tempfile::tempdir().unwrap());
+    config.device = Device::Cuda(0);
+    opweave_tests::isolate(&mut config);
+    let (engine, flags) = (Engine::new(config).unwrap(), ["-Wno-unused-parameter"]);
+    load(&engine, &compile("abi-1.0/plugin", folder.path().join("frozen.so"), &flags)).unwrap();
+    let plan = |node: Node| {
+        let graph = Graph::new().input_of_any_shape("x", DType::F32).output("y", "same");
+        engine.predictor(graph.node(node.inputs(["x"])))
+    };
+    let error = plan(Node::new("same", "frozen.Same")).unwrap_err();
+    assert!(error.plugin() == Some("frozen") && error.message().contains("isolated"), "{error}");
+    let on_cpu = plan(Node::new("same", "frozen.Same").device(Device::Cpu)).unwrap();
+    assert_eq!(on_cpu.run([("x", Tensor::scalar(2.5_f32))]).unwrap()["y"], Tensor::scalar(2.5_f32));
+}

@@ -1,5 +1,6 @@
 //! What the engine keeps between runs: enough to have no cliff, and less once it is idle.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
@@ -179,18 +180,20 @@ fn nested_calls_that_finish_later_count_as_pending() {
     with(
         |config| config.max_pending = 3,
         |engine| {
-            let open = Arc::new(Mutex::new(Vec::<Completion>::new()));
+            let open = Arc::new(Mutex::new(BTreeMap::<usize, Completion>::new()));
             let (started, ended) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
             let own = open.clone();
             register_fn(engine, unary("Later").finishes_later(), move |call| {
                 call.forward(0, 0)?;
-                own.lock().unwrap().push(call.finish_later()?);
+                let number = call.input(0)?.data::<f32>()?[0] as usize;
+                own.lock().unwrap().insert(number, call.finish_later()?);
                 Ok(())
             });
             let (own_started, own_ended) = (started.clone(), ended.clone());
             register_fn(engine, unary("Starts"), move |call| {
-                let (x, mut calls) = (call.value(0)?, vec![]);
+                let mut calls = vec![];
                 for count in 1..=20 {
+                    let x = call.new_value(&[], &[count as f32])?;
                     calls.push(call.invoke("test.Later").input(&x).start()?);
                     own_started.store(count, SeqCst);
                     assert!(count <= own_ended.load(SeqCst) + 3, "{count} calls are open");
@@ -202,10 +205,11 @@ fn nested_calls_that_finish_later_count_as_pending() {
             let run = predictor.run_async(x(&[]), &RunOptions::default());
             for done in 0..20 {
                 wait_until(|| {
-                    started.load(SeqCst) >= (done + 3).min(20) && !open.lock().unwrap().is_empty()
+                    started.load(SeqCst) >= (done + 3).min(20)
+                        && open.lock().unwrap().contains_key(&(done + 1))
                 });
                 ended.fetch_add(1, SeqCst);
-                let completion = open.lock().unwrap().remove(0);
+                let completion = open.lock().unwrap().remove(&(done + 1)).unwrap();
                 completion.finish(|_| Ok(()));
             }
             run.wait().unwrap();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use opweave::{Config, DType, Engine, ErrorKind, Graph, Node, Result, RunOptions, Tensor};
-use opweave_tests::{compile, everywhere, load, plugin, threaded};
+use opweave_tests::{compile, everywhere, load, plugin, threaded, with};
 use tempfile::tempdir;
 
 use crate::{register_fn, run, single, unary, x};
@@ -49,24 +49,30 @@ fn a_c_plugins_failure_in_any_callback_keeps_its_kind_and_text() {
 
 #[test]
 fn sixteen_calls_that_fail_at_once_each_give_their_own_text() {
-    threaded(|engine| {
-        let (folder, barrier) = (tempdir().unwrap(), Arc::new(Barrier::new(16)));
-        load(engine, &compile("failing", folder.path().join("failing.so"), &[])).unwrap();
-        register_fn(engine, unary("Meet"), move |call| {
-            barrier.wait();
-            call.forward(0, 0)
-        });
-        let graph = Graph::new().input_of_any_shape("x", DType::String).output("y", "n");
-        let predictor =
-            engine.predictor(graph.node(Node::new("n", "failing.Tour").inputs(["x"]))).unwrap();
-        let texts: Vec<_> = (0..16).map(|number| format!("failure {number}")).collect();
-        let start = |text| {
-            let inputs = [("x", Tensor::from_strings(&[], &[text]).unwrap())];
-            predictor.run_async(inputs, &RunOptions::default())
-        };
-        let runs: Vec<_> = texts.iter().map(start).collect();
-        assert!(runs.into_iter().map(|run| run.wait().unwrap_err().message().to_owned()).eq(texts));
-    });
+    // A call and its nested one may each take a thread.
+    with(
+        |config| config.custom_op_threads = 32,
+        |engine| {
+            let (folder, barrier) = (tempdir().unwrap(), Arc::new(Barrier::new(16)));
+            load(engine, &compile("failing", folder.path().join("failing.so"), &[])).unwrap();
+            register_fn(engine, unary("Meet"), move |call| {
+                barrier.wait();
+                call.forward(0, 0)
+            });
+            let graph = Graph::new().input_of_any_shape("x", DType::String).output("y", "n");
+            let predictor =
+                engine.predictor(graph.node(Node::new("n", "failing.Tour").inputs(["x"]))).unwrap();
+            let texts: Vec<_> = (0..16).map(|number| format!("failure {number}")).collect();
+            let start = |text| {
+                let inputs = [("x", Tensor::from_strings(&[], &[text]).unwrap())];
+                predictor.run_async(inputs, &RunOptions::default())
+            };
+            let runs: Vec<_> = texts.iter().map(start).collect();
+            assert!(
+                runs.into_iter().map(|run| run.wait().unwrap_err().message().to_owned()).eq(texts)
+            );
+        },
+    );
 }
 
 #[test]

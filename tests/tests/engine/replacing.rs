@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Barrier};
 
-use opweave::{Config, Engine, Predictor, Result, RunOptions, Tensors};
+use opweave::{Config, Engine, Isolation, Predictor, Result, RunOptions, Tensors};
 use opweave_tests::{compile, everywhere, load, plugin, threaded};
 use tempfile::tempdir;
 
@@ -85,7 +85,9 @@ fn a_failed_replacement_leaves_the_old_plugin_and_no_file() {
             spoil();
             reload(engine, &path).unwrap_err();
             assert_eq!(version(predictor(engine, "Version").run(x(&[]))), f32::from(number));
-            assert_eq!(files(folder.path()), 1 + usize::from(path.exists()));
+            // A worker's copy goes as soon as it has been mapped.
+            let copies = usize::from(engine.config().custom_op_isolation == Isolation::None);
+            assert_eq!(files(folder.path()), copies + usize::from(path.exists()));
         }
     });
 }

@@ -1,10 +1,10 @@
-//! Every example passes `opweave check`, and so does the manual's C.
+//! Every example that is meant to work passes `opweave check`, and so does the manual's C.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use opweave_tests::{plugin, root};
+use opweave_tests::{built, plugin, root};
 
 use crate::redis::{self, Server, endpoint};
 use crate::{folder, nms, opweave};
@@ -18,17 +18,27 @@ fn assert_passes(library: &Path, arguments: &str, operators: usize) {
 
 #[test]
 fn the_rust_examples_pass() {
-    let examples =
-        [("experts", 1), ("image", 3), ("probe", 6), ("search", 2), ("speech", 3), ("text", 5)];
+    let examples = [("experts", 1), ("image", 3), ("search", 2), ("speech", 3), ("text", 5)];
     for (example, operators) in examples {
         assert_passes(&plugin(example), "", operators);
     }
     let all = fs::read_dir(folder("")).unwrap().count();
     assert_eq!(
         all,
-        examples.len() + ["generate", "lookup", "nms"].len(),
+        examples.len() + ["generate", "lookup", "nms", "probe"].len(),
         "an example is not checked"
     );
+}
+
+#[test]
+fn probe_passes_but_for_its_crash_and_its_hang() {
+    let mut check = Command::new(built("opweave"));
+    let output = check.args(["check", "--timeout=2"]).arg(plugin("probe")).output().unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    let sum = "6 ok, 0 with warnings, 0 not checked, 2 with faults";
+    for words in ["probe.Crash: it crashes", "probe.Hang: it hangs", sum] {
+        assert!(report.contains(words), "{report}");
+    }
 }
 
 #[test]

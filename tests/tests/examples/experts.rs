@@ -1,5 +1,5 @@
 use opweave::{DType, Engine, ErrorKind, Graph, Node, Result, Tensor};
-use opweave_tests::{everywhere, plugin, threaded};
+use opweave_tests::{everywhere, here_and_isolated, plugin};
 
 use crate::{assert_error, folder, predictor, run_pipeline};
 
@@ -55,7 +55,7 @@ fn each_row_meets_its_own_matrix() {
 
 #[test]
 fn inputs_that_do_not_fit_are_named() {
-    threaded(|engine| {
+    here_and_isolated(|engine| {
         for (width, expert, words) in [
             (INPUTS, &[0, 6][..], "no expert 6 among 6"),
             (INPUTS, &[-1, 0], "no expert -1"),

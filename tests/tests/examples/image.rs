@@ -1,7 +1,7 @@
 use std::fs;
 
 use opweave::{DType, Engine, ErrorKind, Graph, Node, Result};
-use opweave_tests::{everywhere, plugin, threaded};
+use opweave_tests::{everywhere, here_and_isolated, plugin};
 use png::{BitDepth, ColorType};
 
 use crate::{assert_error, folder, predictor, run_pipeline, strings};
@@ -106,7 +106,7 @@ fn every_kind_of_pixel_becomes_red_green_and_blue() {
 
 #[test]
 fn pictures_are_turned_upright() {
-    threaded(|engine| {
+    here_and_isolated(|engine| {
         let greys = |file: Vec<u8>| -> Vec<_> {
             decode(engine, &file, 2).unwrap().into_iter().step_by(3).collect()
         };
@@ -128,7 +128,7 @@ fn pictures_are_turned_upright() {
 
 #[test]
 fn a_damaged_or_huge_picture_is_an_error_with_its_name() {
-    threaded(|engine| {
+    here_and_isolated(|engine| {
         let refuses = |file: &[u8], words: &str| {
             let error = decode(engine, file, 1).expect_err(&format!("{} bytes", file.len()));
             assert_error(&error, ErrorKind::InvalidInput, &format!("picture `a/b`: it {words}"));

@@ -4,7 +4,7 @@ use opweave::{
     Config, DType, Engine, EngineType, ErrorKind, Graph, Node, PendingRun, Predictor, Result,
     RunOptions, Tensors,
 };
-use opweave_tests::{plugin, threaded, with};
+use opweave_tests::{here_and_isolated, plugin, with};
 
 use crate::redis::{self, PASSWORD, Relay, Server, endpoint};
 use crate::{assert_error, folder, predictor, run_pipeline, strings, wait_for_calls_to_end};
@@ -97,7 +97,7 @@ fn keys_may_be_missing_repeated_or_none_and_values_wrong() {
 
 #[test]
 fn without_an_endpoint_a_call_names_the_option() {
-    threaded(|engine| {
+    here_and_isolated(|engine| {
         for operator in [BLOCKING, LATER] {
             let predictor = predictor(engine, "lookup", graph(operator, DAY_MS)).unwrap();
             let error = fetch(&predictor, &["ada"]).unwrap_err();
@@ -108,7 +108,7 @@ fn without_an_endpoint_a_call_names_the_option() {
 
 #[test]
 fn no_message_has_the_password() {
-    threaded(|engine| {
+    here_and_isolated(|engine| {
         let error = load(engine, &format!("redis://:{PASSWORD}@127.0.0.1:port")).unwrap_err();
         assert_error(&error, ErrorKind::InvalidInput, "option `endpoint` must be like");
         assert!(!format!("{error} {error:?}").contains(PASSWORD));

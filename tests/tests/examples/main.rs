@@ -53,8 +53,13 @@ fn opweave(folder: &Path, start: &str, library: &Path, arguments: &str) -> Vec<S
     stdout.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
 }
 
-/// The rows of the table that the `pipeline.toml` in a folder prints.
+/// The rows of the table that the `pipeline.toml` in a folder prints, also if its plugin is isolated.
 fn run_pipeline(folder: &Path, library: &Path, arguments: &str) -> Vec<String> {
-    let lines = opweave(folder, "run pipeline.toml --plugin", library, arguments);
-    lines.into_iter().filter(|line| line.starts_with('[')).collect()
+    let [here, isolated] = ["", "--isolate"].map(|flag| -> Vec<_> {
+        let lines =
+            opweave(folder, "run pipeline.toml --plugin", library, &format!("{flag} {arguments}"));
+        lines.into_iter().filter(|line| line.starts_with('[')).collect()
+    });
+    assert_eq!(here, isolated);
+    here
 }

@@ -42,6 +42,9 @@ impl Measured {
             "records_per_second": self.records.map(|records| self.per_second(records)),
             "busy_cores": report.busy_cores,
             "peak_custom_op_threads": report.peak_custom_op_threads,
+            "thread_wait_ms_per_run": ms(report.waited_for_cap),
+            "limit_wait_ms_per_run": ms(report.waited_for_limits),
+            "worker_restarts": report.worker_restarts,
             "operators": report.operators.iter().map(operator).collect::<Value>(),
             "advice": report.advice,
         })
@@ -61,7 +64,7 @@ pub(super) fn one(measured: &Measured, as_json: bool) -> String {
     let rate = |count, unit| format!("{} {unit}/s", number(measured.per_second(count)));
     let records = records.map_or(String::new(), |count| rate(count, "records") + ", ");
     let (runs, elapsed) = (report.runs, time(report.elapsed));
-    let facts = [
+    let mut facts = vec![
         ["latency".into(), latencies.join(", ")],
         ["throughput".into(), format!("{records}{} ({runs} in {elapsed})", rate(runs, "runs"))],
         ["busy cores".into(), format!("{:.2}", report.busy_cores)],
@@ -70,8 +73,18 @@ pub(super) fn one(measured: &Measured, as_json: bool) -> String {
             format!("{} of {cap} at the peak", report.peak_custom_op_threads),
         ],
     ];
+    for (what, waited) in [("threads", report.waited_for_cap), ("limits", report.waited_for_limits)]
+    {
+        if !waited.is_zero() {
+            facts.push([format!("waits for {what}"), format!("{} a run", time(waited))]);
+        }
+    }
+    if report.worker_restarts > 0 {
+        facts.push(["worker restarts".into(), report.worker_restarts.to_string()]);
+    }
+    let facts: Vec<_> = facts.into_iter().map(Vec::from).collect();
     let advice = report.advice.as_ref().map_or(String::new(), |advice| format!("\n{advice}\n"));
-    format!("{}\n{}{advice}", table(&facts.map(Vec::from)), operators(&report.operators))
+    format!("{}\n{}{advice}", table(&facts), operators(&report.operators))
 }
 
 fn operators(operators: &[OperatorTime]) -> String {

@@ -12,7 +12,7 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use opweave::check::{self, Event};
-use opweave::{Config, Engine, OperatorInfo};
+use opweave::{Config, Engine, Isolation, LoadOptions, OperatorInfo};
 use serde::{Deserialize, Serialize};
 
 use super::Arguments;
@@ -58,16 +58,17 @@ pub(super) fn work(config: Config, arguments: &Arguments, task: &str) -> Result<
 }
 
 fn perform(
-    config: Config,
+    mut config: Config,
     arguments: &Arguments,
     chosen: Option<usize>,
     send: &mut impl FnMut(Message),
 ) -> opweave::Result<()> {
-    let engine = Engine::new(config)?;
-    arguments
-        .plugin
-        .iter()
-        .try_for_each(|library| plugins::load(&engine, library, &arguments.options))?;
+    // The check must see the plugin's own memory, and has its own idea of a hang.
+    (config.custom_op_isolation, config.custom_op_timeout) = (Isolation::None, Duration::ZERO);
+    config.custom_op_limits.clear();
+    let (engine, mut how) = (Engine::new(config)?, LoadOptions::default());
+    how.options.clone_from(&arguments.options);
+    arguments.plugin.iter().try_for_each(|library| plugins::load(&engine, library, &how))?;
     let mut operators = engine.operators();
     operators.retain(|operator| operator.plugin.is_none() == arguments.built_in);
     operators.retain(|operator| operator.subgraphs().is_empty());

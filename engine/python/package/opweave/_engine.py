@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import sys
 import threading
 
 from opweave import _log, _opweave
@@ -35,7 +36,9 @@ def get() -> _opweave.Engine:
         return current
 
 
-def load_plugin(path: str, options: Options, withheld: list[str]) -> tuple[Options, list[str]]:
+def load_plugin(
+    path: str, options: Options, withheld: list[str], isolated: bool | None
+) -> tuple[Options, list[str]]:
     """Returns the options in effect, and which of them are secrets.
 
     Those of an earlier loading serve if none are given, or for those that a pickle has `withheld`.
@@ -48,7 +51,7 @@ def load_plugin(path: str, options: Options, withheld: list[str]) -> tuple[Optio
                 " give it as `env:NAME`, to have it read from that environment variable"
             )
         options = options | {name: earlier[name] for name in withheld} or earlier
-        secrets = get().load_plugin(path, list(options.items()))
+        secrets = get().load_plugin(path, list(options.items()), isolated)
         _plugins.setdefault(os.path.realpath(path), options)
         return options, secrets
 
@@ -84,5 +87,8 @@ def _leave_parent() -> None:
     fork_number, _forks = hash((fork_number, _forks)) % 2**64, 0
 
 
+if sys.executable and not getattr(sys, "frozen", False):
+    _main = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+    _opweave.set_default_worker([sys.executable, "-S", _main])
 atexit.register(_write_profile)
 os.register_at_fork(before=_count_fork, after_in_child=_leave_parent)

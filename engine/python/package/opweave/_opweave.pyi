@@ -12,6 +12,8 @@ __all__ = [
     "close_log",
     "invalid_input",
     "next_record",
+    "serve_if_worker",
+    "set_default_worker",
     "unsupported",
 ]
 
@@ -36,6 +38,7 @@ class Error(Exception):
         "device",
         "panic",
         "misuse",
+        "crashed",
     ]
     message: str
     node: str | None
@@ -45,7 +48,9 @@ class Error(Exception):
 @final
 class Engine:
     def __new__(cls, parent: Engine | None) -> Engine: ...
-    def load_plugin(self, path: str, options: list[tuple[str, str]]) -> list[str]: ...
+    def load_plugin(
+        self, path: str, options: list[tuple[str, str]], isolated: bool | None
+    ) -> list[str]: ...
     def predictor(
         self, graph: str, math_threads: int | None, device: str | None, seed: int
     ) -> tuple[Predictor, list[str]]: ...
@@ -85,3 +90,5 @@ def invalid_input(message: str) -> Error: ...
 def unsupported(message: str) -> Error: ...
 def next_record() -> tuple[int, str, str] | None: ...
 def close_log() -> None: ...
+def set_default_worker(command: list[str]) -> None: ...
+def serve_if_worker() -> bool: ...

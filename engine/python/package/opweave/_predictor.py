@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from opweave import _engine, _opweave
 from opweave._arrays import SupportsDLPack, numpy_type, to_output, to_value
 from opweave._files import Files
+from opweave._plugin import Plugin
 
 if TYPE_CHECKING:
     from opweave._opweave import _Description
@@ -56,13 +57,15 @@ class Predictor:
     _files: Files | None = None
     # For each plugin's path: the options that a pickle leaves out.
     _secrets: Mapping[str, list[str]] = {}
+    # For each plugin's path: whether it was asked to be isolated.
+    _isolated: Mapping[str, bool | None] = {}
     # In a pickle: those of the files that it was made from.
     _digests: list[str] | None = None
 
     def __init__(
         self,
         graph: _Path,
-        plugins: Iterable[_Path | tuple[_Path, Mapping[str, str]]] = (),
+        plugins: Iterable[_Path | Plugin | tuple[_Path, Mapping[str, str]]] = (),
         *,
         math_threads: int | None = None,
         device: str | None = None,
@@ -72,23 +75,24 @@ class Predictor:
 
         Args:
             graph: A `.toml` pipeline or an `.onnx` model, which may be `hf://OWNER/REPO/FILE`.
-            plugins: Libraries to load first. Each is a path, or a path and its options.
+            plugins: Libraries to load first. Each is a path, a path and its options, or a `Plugin`.
             math_threads: How many threads one operator may keep busy.
             device: `"cpu"`, `"cuda"` or `"cuda:N"`, in place of `OPWEAVE_DEVICE`.
             seed: What the seeds that operators see are derived from.
         """
-        if isinstance(plugins, str | os.PathLike | Mapping):
-            raise TypeError("plugins must be a list of paths, or of (path, options) pairs")
+        if isinstance(plugins, str | os.PathLike | Mapping | Plugin):
+            raise TypeError("plugins must be a list of paths, (path, options) pairs or Plugins")
         if not isinstance(graph, str | os.PathLike):
             raise TypeError(
                 f"graph must be the path of a .onnx or .toml file, not {type(graph).__name__};"
                 " save a model that is in memory to a file first"
             )
         graph = os.fspath(graph)
-        pairs = (plugin if isinstance(plugin, tuple) else (plugin, {}) for plugin in plugins)
+        libraries = [_to_plugin(plugin) for plugin in plugins]
+        self._isolated = {_absolute(plugin.path): plugin.isolated for plugin in libraries}
         self._recipe = _Recipe(
             graph=graph if graph.startswith("hf://") else _absolute(graph),
-            plugins=[(_absolute(path), dict(options)) for path, options in pairs],
+            plugins=[(_absolute(plugin.path), dict(plugin.options or {})) for plugin in libraries],
             math_threads=math_threads,
             device=device,
             seed=seed,
@@ -203,9 +207,16 @@ class Predictor:
         plugins, secrets = [], {}
         for path, given in self._recipe["plugins"]:
             withheld = [name for name in self._secrets.get(path, ()) if name not in given]
-            options, secrets[path] = _engine.load_plugin(path, given, withheld)
+            isolated = self._isolated.get(path)
+            options, secrets[path] = _engine.load_plugin(path, given, withheld, isolated)
             plugins.append((path, options))
         self._secrets, self._recipe["plugins"] = secrets, plugins
+
+
+def _to_plugin(given: _Path | Plugin | tuple[_Path, Mapping[str, str]]) -> Plugin:
+    if isinstance(given, Plugin):
+        return given
+    return Plugin(*given) if isinstance(given, tuple) else Plugin(given)
 
 
 def _prepare(native: _opweave.Predictor, inputs: Mapping[str, _Input]) -> dict[str, object]:

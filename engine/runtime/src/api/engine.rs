@@ -1,7 +1,7 @@
 //! The engine: a scheduler, memory, a device and the operators that it knows.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use opweave_abi as abi;
 use opweave_plugin::Plugin;
@@ -9,13 +9,11 @@ use opweave_scheduler::{Options, Scheduler};
 
 use super::call::Calls;
 use crate::api::{Predictor, PredictorOptions};
-use crate::base::{Config, Device, EngineType, Reaper, Result, Timer};
-use crate::device::Gpus;
+use crate::base::{Config, Device, EngineType, Result, Timer, list};
 use crate::exec::{Executor, Owner};
 use crate::graph::Graph;
 use crate::operator::host::PredictorSettings;
-use crate::operator::{OperatorInfo, Registry, Resources, loader};
-use crate::tensor::memory::{Limit, Pool};
+use crate::operator::{LoadOptions, OperatorInfo, Resources, loader};
 use crate::trace::Profile;
 
 /// Runs predictors. Clones are the same engine, and each predictor keeps it alive.
@@ -30,6 +28,7 @@ pub(crate) struct Inner {
     pub(crate) config: Config,
     pub(crate) timer: Timer,
     pub(super) calls: Calls,
+    checked_limits: Once,
     pub(crate) resources: Arc<Resources>,
 }
 
@@ -57,29 +56,8 @@ impl Engine {
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
         config.limit_simd()?;
-        let profile = config.profile.as_deref().map(Profile::create).transpose()?;
-        let limit = Limit::new(config.memory_limit);
-        let is_naive = config.engine_type == EngineType::Naive;
-        let tracer = profile.as_deref().map(Profile::meter);
-        let gpus = Arc::new(Gpus::new(limit.clone(), is_naive, tracer));
-        gpus.get(config.device)?;
-        // Naive mode starts no thread.
-        let reaper =
-            if is_naive { Reaper::default() } else { Reaper::new(config.custom_op_idle_timeout) };
-        let host = Pool::on_host(limit, reaper.clone());
-        let registry = Arc::<Registry>::default();
-        registry.add_in_process(None, opweave_ops::register)?;
-        let resources = Resources {
-            registry,
-            host,
-            gpus,
-            reaper,
-            pool_threads: config.cpu_threads,
-            max_pending: config.max_pending,
-            is_naive,
-            checks_inference: true,
-            profile,
-        };
+        let resources = Resources::new(&config)?;
+        resources.registry.add_in_process(None, opweave_ops::register)?;
         Ok(Self::over(config, resources))
     }
 
@@ -91,11 +69,14 @@ impl Engine {
         options.idle_timeout = config.custom_op_idle_timeout;
         options.max_pending = config.max_pending;
         options.stall_timeout = Some(config.stall_timeout);
+        options.limits = resources.limits.to_vec();
+        options.worker_restarts = resources.worker_restarts.clone();
         let observer = resources.profile.as_deref().map(Profile::observer);
         let (scheduler, timer) =
             (Scheduler::observed(options, observer), Timer::new("opweave-timer"));
         let calls = Calls::new(resources.reaper.clone());
-        Self(Arc::new(Inner { scheduler, config, timer, calls, resources: Arc::new(resources) }))
+        let (checked_limits, resources) = (Once::new(), Arc::new(resources));
+        Self(Arc::new(Inner { scheduler, config, timer, calls, checked_limits, resources }))
     }
 
     pub(crate) fn predictor_settings(
@@ -127,7 +108,26 @@ impl Engine {
         options: &[(&str, &str)],
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.load_plugin_and_list_secrets(path.as_ref(), options) }.map(drop)
+        unsafe { self.load_plugin_as(path, &with_options(options)) }
+    }
+
+    /// Loads a plugin in any way, such as isolated in a worker process.
+    ///
+    /// ```no_run
+    /// # let engine = opweave::Engine::new(opweave::Config::default())?;
+    /// let mut how = opweave::LoadOptions::default();
+    /// how.isolated = Some(true);
+    /// // SAFETY: we trust this library.
+    /// unsafe { engine.load_plugin_as("libdecoder.so", &how)? };
+    /// # Ok::<(), opweave::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// As for [`load_plugin`](Self::load_plugin). Isolation contains a plugin's faults, but is no
+    /// sandbox for hostile code.
+    pub unsafe fn load_plugin_as(&self, path: impl AsRef<Path>, how: &LoadOptions) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.load_plugin_and_list_secrets(path.as_ref(), how) }.map(drop)
     }
 
     /// The same, and returns the options whose values must not be stored.
@@ -138,10 +138,14 @@ impl Engine {
     pub unsafe fn load_plugin_and_list_secrets(
         &self,
         path: &Path,
-        options: &[(&str, &str)],
+        how: &LoadOptions,
     ) -> Result<Vec<String>> {
         // SAFETY: the caller's promise.
-        unsafe { loader::load(&self.0.resources.registry, path, options, false) }
+        let secrets = unsafe { loader::load(&self.0.resources, &self.0.config, path, how)? };
+        if how.replaceable {
+            self.0.calls.plans.clear();
+        }
+        Ok(secrets)
     }
 
     /// Loads a plugin from a hidden copy beside its file, so that the file may be overwritten.
@@ -157,10 +161,9 @@ impl Engine {
         path: impl AsRef<Path>,
         options: &[(&str, &str)],
     ) -> Result<()> {
+        let how = LoadOptions { replaceable: true, ..with_options(options) };
         // SAFETY: the caller's promise.
-        unsafe { loader::load(&self.0.resources.registry, path.as_ref(), options, true)? };
-        self.0.calls.plans.clear();
-        Ok(())
+        unsafe { self.load_plugin_as(path, &how) }
     }
 
     /// Loads each file of `CUSTOM_OP_PATH`, and each library in its folders.
@@ -213,7 +216,25 @@ impl Engine {
 
     /// Checks and plans a graph.
     pub fn predictor_with(&self, graph: Graph, options: &PredictorOptions) -> Result<Predictor> {
-        Predictor::new(self, graph, options)
+        let predictor = Predictor::new(self, graph, options)?;
+        self.0.checked_limits.call_once(|| self.warn_of_unknown_limits());
+        Ok(predictor)
+    }
+
+    fn warn_of_unknown_limits(&self) {
+        let limits = &self.0.resources.limits;
+        let mut operators = if limits.is_empty() { vec![] } else { self.operators() };
+        operators.retain(|operator| operator.plugin.is_some());
+        for (name, _) in limits.iter() {
+            let mut names = operators.iter().flat_map(|it| [it.to_string(), it.domain.clone()]);
+            if !names.any(|known| known.eq_ignore_ascii_case(name)) {
+                let known = list(&operators);
+                tracing::warn!(
+                    "CUSTOM_OP_LIMITS names `{name}`, but no loaded plugin has such an operator or \
+                     domain; they have {known}"
+                );
+            }
+        }
     }
 
     /// Fails if a GPU cannot be used. After a kernel has faulted there, that lasts until the process
@@ -244,4 +265,9 @@ impl Engine {
     pub fn scheduler(&self) -> &Scheduler {
         &self.0.scheduler
     }
+}
+
+fn with_options(options: &[(&str, &str)]) -> LoadOptions {
+    let options = options.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+    LoadOptions { options, ..LoadOptions::default() }
 }

@@ -13,7 +13,7 @@ impl Engine {
     /// Sets up the plugin libraries of an engine that this process has inherited.
     #[doc(hidden)]
     pub fn inherit_plugins(&self, parent: &Self) {
-        loader::inherit(&self.0.resources.registry, &parent.0.resources.registry);
+        loader::inherit(&self.0.resources, &self.0.config, &parent.0.resources.registry);
     }
 }
 

@@ -122,12 +122,14 @@ impl Predictor {
         kernels.map(|kernel| (kernel.name.as_str(), kernel.device()))
     }
 
-    /// Whether a run only computes: no operator may block or finish later, and nothing is on a GPU.
+    /// Whether a run only computes: no operator may block, finishes later or is isolated, and nothing is on a GPU.
     #[doc(hidden)]
     pub fn never_waits(&self) -> bool {
         self.plan.all_steps().iter().all(|step| {
-            let computes =
-                |kernel: &Arc<Kernel>| kernel.gpu().is_none() && !kernel.operator.finishes_later;
+            let computes = |kernel: &Arc<Kernel>| {
+                let operator = &kernel.operator;
+                kernel.gpu().is_none() && !operator.finishes_later && !operator.is_isolated()
+            };
             !step.may_block() && (step.flow().is_some() || step.kernel().is_some_and(computes))
         })
     }
@@ -147,7 +149,11 @@ impl Predictor {
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         options: &RunOptions,
     ) -> Result<Tensors> {
-        self.prepare(inputs, options)?.execute(self.engine.0.executor())
+        let run = self.prepare(inputs, options)?;
+        match run.watches_calls() {
+            true => PendingRun::start(Ok(run), self.engine.0.clone()).wait(),
+            false => run.execute(self.engine.0.executor()),
+        }
     }
 
     /// Starts a run, and returns without blocking; in naive mode, once the run has ended.

@@ -1,8 +1,10 @@
 //! The engine's error.
 
 use std::fmt;
+use std::time::Duration;
 
 pub use opweave_scheduler::ErrorKind;
+use serde::{Deserialize, Serialize};
 
 /// The result of anything that the engine does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,7 +29,7 @@ struct Details {
 }
 
 /// The node in which an error arose.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Origin {
     pub(crate) node: String,
     pub(crate) operator: String,
@@ -55,6 +57,16 @@ impl Error {
     /// Whether it is the engine's own word that a deadline passed, and not an operator's.
     pub(crate) fn is_late(&self) -> bool {
         self.kind() == ErrorKind::Deadline && self.message() == LATE
+    }
+
+    /// For a call that has taken longer than `CUSTOM_OP_TIMEOUT_MS`.
+    pub(crate) fn timed_out(timeout: Duration) -> Self {
+        let why = format_args!("it ran past CUSTOM_OP_TIMEOUT_MS ({} ms)", timeout.as_millis());
+        Self::new(ErrorKind::Deadline, why)
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the run was cancelled")
     }
 
     pub(crate) fn end_of_data() -> Self {
@@ -91,6 +103,10 @@ impl Error {
     pub(crate) fn arising_in(mut self, origin: impl FnOnce() -> Origin) -> Self {
         self.0.origin.get_or_insert_with(origin);
         self
+    }
+
+    pub(crate) fn origin(&self) -> Option<&Origin> {
+        self.0.origin.as_ref()
     }
 
     /// Names the records that caused it.

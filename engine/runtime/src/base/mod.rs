@@ -7,7 +7,7 @@ mod timer;
 
 use std::panic::{self, AssertUnwindSafe};
 
-pub use self::config::{Config, Device, EngineType, LogLevel, Setting};
+pub use self::config::{Config, Device, EngineType, Isolation, LogLevel, Setting};
 pub use self::error::{Error, ErrorKind, Result};
 pub(crate) use self::error::{Origin, ensure, list};
 pub(crate) use self::reaper::{Reaper, Shrink};

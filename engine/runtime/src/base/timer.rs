@@ -44,7 +44,7 @@ impl Timer {
     }
 
     /// Like [`set`](Self::set), for an alarm that is never called off.
-    pub(super) fn schedule(
+    pub(crate) fn schedule(
         &self,
         at: Instant,
         ring: impl FnOnce() + Send + 'static,

@@ -92,6 +92,7 @@ impl Trips<'_> {
         let (plan, settings) = (body.plan.clone()?, RunSettings { seed, ..outer.settings });
         let run =
             Run::new(plan, self.states.clone(), outer.predictor.clone(), settings, false, inputs);
+        outer.stopper.get().inspect(|&stopper| _ = run.stopper.set(stopper.clone()));
         if body.runs_in_line {
             let ran =
                 (0..run.plan.segments.len()).try_for_each(|at| run.segment(at, None, context));

@@ -97,7 +97,3 @@ impl Ending {
         Err(state.verdict.clone().unwrap_or(error))
     }
 }
-
-pub(super) fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "the run was cancelled")
-}

@@ -17,17 +17,17 @@ mod push;
 mod segment;
 mod shares;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use opweave_scheduler::{Context, Scheduler};
 use parking_lot::Mutex;
 
-use self::ending::{Ending, cancelled};
+use self::ending::Ending;
 pub(crate) use self::ordered::OrderedStates;
 pub use self::pending::{Canceller, PendingRun};
 use crate::base::{Error, ErrorKind, Result, Timer, log_safely};
-use crate::operator::host::{PredictorSettings, RunSettings};
+use crate::operator::host::{PredictorSettings, RunSettings, Stopper};
 use crate::plan::{BRIEF_ELEMENTS, Plan, Source, ValueId};
 use crate::tensor::{DType, Tensor, Tensors};
 
@@ -65,6 +65,8 @@ pub(crate) struct Run {
     /// Whether it ends too soon for a deadline to need a thread that only watches.
     is_brief: bool,
     ending: Ending,
+    /// How a call that times out stops it, or the run that it is a trip of.
+    stopper: OnceLock<Arc<Stopper>>,
     /// For a run with a deadline: the step that each segment is at, or [`NOT_RUNNING`].
     running: Box<[AtomicUsize]>,
     /// What has become of its [turns](ordered) at ordered state.
@@ -101,6 +103,7 @@ impl Run {
             slots,
             refuses,
             ending,
+            stopper: OnceLock::new(),
             running,
             turns,
         };
@@ -167,7 +170,7 @@ impl Run {
             return Err(self.late());
         }
         if context.is_cancelled() {
-            return Err(cancelled());
+            return Err(Error::cancelled());
         }
         Ok(())
     }

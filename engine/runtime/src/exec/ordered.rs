@@ -16,7 +16,6 @@ use opweave_scheduler::{Scheduler, Scope, Var};
 use parking_lot::Mutex;
 
 use super::Run;
-use super::ending::cancelled;
 use crate::base::{Error, ErrorKind, Result};
 use crate::operator::host::States;
 use crate::plan::Plan;
@@ -140,7 +139,7 @@ impl Turn {
     pub(super) fn take(mut self, step: usize) -> Result<()> {
         let Some(run) = self.0.take() else { return Ok(()) };
         let take = |turns| (turns & MISSED_ONE == 0).then_some(turns | TOOK_ONE);
-        run.turns.fetch_update(AcqRel, Acquire, take).map_err(|_| cancelled())?;
+        run.turns.fetch_update(AcqRel, Acquire, take).map_err(|_| Error::cancelled())?;
         match run.states.disagree.load(Acquire).then(|| run.plan.steps[step].origin()).flatten() {
             None => Ok(()),
             Some(origin) => Err(Error::misuse(

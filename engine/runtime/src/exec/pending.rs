@@ -7,7 +7,6 @@ use std::task::{Context, Poll, ready};
 
 use opweave_scheduler::{Scope, Var, Wait};
 
-use super::ending::cancelled;
 use super::{Owner, Run};
 use crate::base::{Alarm, Error, Result};
 use crate::tensor::Tensors;
@@ -51,7 +50,7 @@ impl Canceller {
     pub fn cancel(&self) {
         // After a fork, no lock may be touched.
         if let Some(run) = self.run.upgrade().filter(|_| self.process == std::process::id()) {
-            run.ending.stop(cancelled());
+            run.ending.stop(Error::cancelled());
         }
     }
 }
@@ -139,7 +138,7 @@ impl Drop for Started {
         }
         // Operations that have not ended hold the run, and a later run may be about to push it.
         if Arc::strong_count(&self.run) > 1 || matches!(self.phase, Phase::WaitingForRoom(..)) {
-            self.run.ending.stop(cancelled());
+            self.run.ending.stop(Error::cancelled());
         }
     }
 }

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::shares::Shares;
 use super::{Executor, Run};
 use crate::base::{Alarm, Error, ErrorKind, Result};
+use crate::operator::host::Stopper;
 use crate::tensor::Tensors;
 
 impl Run {
@@ -26,8 +27,18 @@ impl Run {
         self.outputs()
     }
 
-    /// Has the run stopped at its deadline, except in naive mode, which starts no thread.
+    /// Whether its caller must stay free to return when a call times out.
+    pub(crate) fn watches_calls(&self) -> bool {
+        self.plan.has_timed_calls && !self.predictor.resources.is_naive
+    }
+
+    /// Has the run stopped at its deadline or a call's, except in naive mode, which starts no thread.
     pub(super) fn set_alarm(self: &Arc<Self>, executor: Executor<'_>) -> Result<Option<Alarm>> {
+        if self.watches_calls() {
+            let run = Arc::downgrade(self);
+            let stop = Box::new(move |why| _ = run.upgrade().inspect(|run| run.ending.stop(why)));
+            _ = self.stopper.set(Arc::new(Stopper { timer: executor.timer.clone(), stop }));
+        }
         let run = Arc::downgrade(self);
         let stop = move || _ = run.upgrade().inspect(|run| run.ending.stop(run.late()));
         let deadline = self.settings.deadline.filter(|_| !self.predictor.resources.is_naive);
@@ -128,7 +139,7 @@ impl Run {
                 let access = (after, end.write(), state.map(|(_, turn)| turn.overwrite()));
                 let first = &self.plan.steps[at];
                 let op = batch.op(first.name.clone(), access).priority(self.settings.priority);
-                let op = if first.may_block() { op.blocking() } else { op };
+                let op = if first.may_block() { op.blocking_in(first.group) } else { op };
                 let (turn, shares) = (self.turn(at), shares.clone());
                 op.push(move |context, _| match shares {
                     None => Ok(run.segment(number, turn, context)?),

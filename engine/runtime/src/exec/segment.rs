@@ -33,6 +33,7 @@ impl Run {
         self.check_is_wanted(context)?;
         turn.map_or(Ok(()), |turn| turn.take(steps[0]))?;
         let caller = Caller::new(&self.predictor, self.settings, Some(context));
+        let caller = Caller { stopper: self.stopper.get(), ..caller };
         let (mut frame, mut forwarded) = (None, Forwarded::default());
         let mut described = RawInputs::new();
         // A GPU stays current over a row of its kernels, so that each need not switch to it and back.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use opweave_abi as abi;
 use opweave_plugin::__private::dtype_from_abi;
-use opweave_scheduler::Name;
+use opweave_scheduler::{Group, Name};
 
 use super::info::{allowed_types, port_at};
 use super::math::MathLibraries;
@@ -27,10 +27,12 @@ pub(crate) struct Operator {
     /// With its domain, for a trace, which must not keep the plugin alive.
     pub(crate) name: Name,
     pub(crate) finishes_later: bool,
+    /// Its share of the custom-op pool.
+    pub(crate) group: Group,
     pub(crate) math: MathLibraries,
     /// Only its callbacks and context are still valid.
     pub(crate) raw: abi::Operator,
-    kernels: Vec<abi::Kernel>,
+    pub(super) kernels: Vec<abi::Kernel>,
     /// One that cannot be read matters only to whoever checks the operator.
     pub(crate) examples: Vec<Result<Example>>,
     /// Keeps the contexts valid.
@@ -144,6 +146,7 @@ impl Operator {
             info,
             name,
             finishes_later,
+            group: Group::new(),
             math,
             raw,
             kernels,
@@ -155,6 +158,11 @@ impl Operator {
     /// Whether it declares one of the ABI's operator hints.
     pub(crate) fn declares(&self, hint: u32) -> bool {
         self.raw.hints & hint != 0
+    }
+
+    /// Whether it stands in for one in a worker process.
+    pub(crate) fn is_isolated(&self) -> bool {
+        self.plugin.supervisor.is_some()
     }
 
     /// Whether a call has no effect but its outputs.

@@ -5,9 +5,10 @@
 //! after, or the library is closed before the engine has called it.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
-use std::hash::{DefaultHasher, Hasher};
-use std::io::Read;
+use std::hash::{BuildHasher, DefaultHasher, Hasher, RandomState};
+use std::io::{Read, Write};
 use std::mem::ManuallyDrop;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -32,6 +33,29 @@ static MAPPED: Mutex<BTreeMap<PathBuf, Fingerprint>> = Mutex::new(BTreeMap::new(
 pub(super) struct Code {
     pub(super) init: abi::PluginInit,
     pub(super) math: MathLibraries,
+}
+
+/// A copy of a library, beside it so that `$ORIGIN` means the same. Dropping it removes the file.
+pub(crate) struct HiddenCopy(pub(super) PathBuf);
+
+impl HiddenCopy {
+    pub(super) fn write(LibraryFile { path: original, bytes, .. }: &LibraryFile) -> Result<Self> {
+        let mut name = OsString::from(".");
+        name.push(original.file_name().unwrap_or_default());
+        name.push(format!(".{:016x}", RandomState::new().hash_one(std::process::id())));
+        let path = original.with_file_name(name);
+        let cannot = |error| Error::invalid(error).context("cannot write a copy beside it");
+        let mut file = File::create_new(&path).map_err(cannot)?;
+        let copy = Self(path);
+        file.write_all(bytes).map_err(cannot)?;
+        Ok(copy)
+    }
+}
+
+impl Drop for HiddenCopy {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.0);
+    }
 }
 
 pub(crate) struct LibraryFile {
@@ -66,6 +90,13 @@ impl LibraryFile {
         (self.bytes.len(), hasher.finish())
     }
 
+    /// Fails unless its path still names what was read.
+    pub(super) fn check_is_unchanged(&self) -> Result<()> {
+        let is_same = fs::metadata(&self.path).is_ok_and(|now| version(&now) == self.version);
+        let why = "the file was replaced while it was being loaded; try again";
+        is_same.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unavailable, why))
+    }
+
     /// Maps the file, or a `copy` of its bytes that nothing else writes to.
     ///
     /// # Safety
@@ -76,20 +107,9 @@ impl LibraryFile {
             mapped.get(path).is_none_or(|&first| first == content),
             "it has changed since this process loaded it; load it as replaceable to get the new code"
         );
-        let check_is_unchanged = || {
-            let is_same = |now: Metadata| version(&now) == self.version;
-            let why = "the file was replaced while it was being loaded; try again";
-            let is_unchanged = copy.is_some() || fs::metadata(path).is_ok_and(is_same);
-            is_unchanged.then_some(()).ok_or_else(|| Error::new(ErrorKind::Unavailable, why))
-        };
-        let refused = |error| match error {
-            dlopen2::Error::OpeningLibraryError(why) | dlopen2::Error::SymbolGettingError(why) => {
-                Error::invalid(why)
-            }
-            other => Error::invalid(other),
-        };
+        let check_is_unchanged = || copy.map_or_else(|| self.check_is_unchanged(), |_| Ok(()));
         check_is_unchanged()?;
-        let library = Library::open_with_flags(path, Some(libc::RTLD_NOW | libc::RTLD_LOCAL));
+        let library = open(path);
         if let Err(error) = check_is_unchanged() {
             // Closing may leave it mapped, and then the path stands for code that nobody has checked.
             drop(library);
@@ -98,12 +118,40 @@ impl LibraryFile {
             }
             return Err(error);
         }
-        // Never closed: its thread-local destructors and its PTX must outlive every engine.
-        let library = ManuallyDrop::new(library.map_err(refused)?);
+        let library = library?;
         mapped.insert(path.into(), content);
+        Code::of(library)
+    }
+}
+
+impl Code {
+    /// Maps a file that another process has checked.
+    ///
+    /// # Safety
+    /// The library must keep the rules of the ABI.
+    pub(super) unsafe fn map(path: &Path) -> Result<Self> {
+        Self::of(open(path)?)
+    }
+
+    fn of(library: Library) -> Result<Self> {
+        // Never closed: its thread-local destructors and its PTX must outlive every engine.
+        let library = ManuallyDrop::new(library);
         // SAFETY: by the ABI, the symbol has this type.
         let init = unsafe { library.symbol(elf::ENTRY) }.map_err(refused)?;
-        Ok(Code { init, math: MathLibraries::of(&library) })
+        Ok(Self { init, math: MathLibraries::of(&library) })
+    }
+}
+
+fn open(path: &Path) -> Result<Library> {
+    Library::open_with_flags(path, Some(libc::RTLD_NOW | libc::RTLD_LOCAL)).map_err(refused)
+}
+
+fn refused(error: dlopen2::Error) -> Error {
+    match error {
+        dlopen2::Error::OpeningLibraryError(why) | dlopen2::Error::SymbolGettingError(why) => {
+            Error::invalid(why)
+        }
+        other => Error::invalid(other),
     }
 }
 

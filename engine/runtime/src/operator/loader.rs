@@ -1,51 +1,44 @@
 //! Loading a plugin library: finding whether the engine has it, and calling its entry point.
 
 use std::env::consts::DLL_EXTENSION;
-use std::ffi::OsString;
-use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
 use super::host::Loading;
-use super::library::{Code, Fingerprint, LibraryFile};
+use super::library::{Code, Fingerprint, HiddenCopy, LibraryFile};
 use super::options::{self, Options};
-use super::{Instance, Operator, Registry, elf};
-use crate::base::{Error, Result, ensure, log_safely};
+use super::{Instance, Operator, Registry, Resources, elf, isolation};
+use crate::base::{Config, Error, Isolation, Result, ensure, log_safely};
+
+/// How a plugin library is loaded.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// The plugin's own options, as for [`load_plugin_with`](crate::Engine::load_plugin_with).
+    pub options: Vec<(String, String)>,
+    /// Whether it runs in a worker process. `None` leaves that to `CUSTOM_OP_ISOLATION`.
+    pub isolated: Option<bool>,
+    /// Whether it is [replaceable](crate::Engine::load_replaceable_plugin).
+    pub replaceable: bool,
+}
+
+/// Where a library's code runs.
+#[derive(Clone)]
+enum Place {
+    Here(Code),
+    Worker(Arc<LibraryFile>),
+}
 
 /// A library that one engine has loaded.
 #[derive(Clone)]
 pub(super) struct Loaded {
     content: Fingerprint,
-    code: Code,
+    place: Place,
     options: Options,
     /// For a replaceable one: its path, with links unresolved, so that they may be pointed elsewhere.
     replaced_through: Option<PathBuf>,
     instance: Arc<Instance>,
-}
-
-/// A copy of a library, beside it so that `$ORIGIN` means the same. Dropping it removes the file.
-pub(crate) struct HiddenCopy(PathBuf);
-
-impl HiddenCopy {
-    fn write(original: &Path, bytes: &[u8]) -> Result<Self> {
-        let mut name = OsString::from(".");
-        name.push(original.file_name().unwrap_or_default());
-        name.push(format!(".{:016x}", RandomState::new().hash_one(std::process::id())));
-        let path = original.with_file_name(name);
-        let cannot = |error| Error::invalid(error).context("cannot write a copy beside it");
-        let mut file = fs::File::create_new(&path).map_err(cannot)?;
-        let copy = Self(path);
-        file.write_all(bytes).map_err(cannot)?;
-        Ok(copy)
-    }
-}
-
-impl Drop for HiddenCopy {
-    fn drop(&mut self) {
-        _ = fs::remove_file(&self.0);
-    }
 }
 
 /// The libraries that an entry of `CUSTOM_OP_PATH` stands for.
@@ -66,14 +59,15 @@ pub(crate) fn libraries(entry: &Path) -> Result<Vec<PathBuf>> {
 /// The library must keep the rules of the ABI and, unless it is replaceable, not be overwritten in
 /// place.
 pub(crate) unsafe fn load(
-    registry: &Registry,
+    resources: &Resources,
+    config: &Config,
     path: &Path,
-    given: &[(&str, &str)],
-    is_replaceable: bool,
+    how: &LoadOptions,
 ) -> Result<Vec<String>> {
+    let given: Vec<_> = how.options.iter().map(|(name, value)| (&**name, &**value)).collect();
     // SAFETY: the caller's promise.
-    let loaded = options::resolve(given)
-        .and_then(|options| unsafe { load_with(registry, path, options, is_replaceable) });
+    let loaded = options::resolve(&given)
+        .and_then(|options| unsafe { load_with(resources, config, path, options, how) });
     let instance = loaded
         .map_err(|error| error.context(format_args!("cannot load plugin {}", path.display())))?;
     let declared = instance.secret_options.get().map_or(&[][..], Vec::as_slice);
@@ -85,11 +79,13 @@ pub(crate) unsafe fn load(
 /// # Safety
 /// As for `load`.
 unsafe fn load_with(
-    registry: &Registry,
+    resources: &Resources,
+    config: &Config,
     path: &Path,
     options: Options,
-    is_replaceable: bool,
+    &LoadOptions { isolated, replaceable: is_replaceable, .. }: &LoadOptions,
 ) -> Result<Arc<Instance>> {
+    let registry = &resources.registry;
     let replaced_through = is_replaceable.then(|| path::absolute(path)).transpose();
     let replaced_through = replaced_through.map_err(Error::invalid)?;
     // Before the file is read, so that of two replacements the later content stays.
@@ -101,12 +97,17 @@ unsafe fn load_with(
     let is_replaced = |old: &Loaded| is_replaceable && old.replaced_through == replaced_through;
     let replaced = libraries.iter().position(is_replaced);
     let same = libraries.iter().find(|loaded| loaded.content == content);
+    let stays = |same: &Loaded| isolated.is_none_or(|isolated| isolated == same.is_isolated());
     match same.filter(|same| replaced.is_none() || is_replaced(same)) {
         Some(same) if is_replaceable && !is_replaced(same) => {
             let other =
                 same.replaced_through.as_ref().map(|path| format!("from {}", path.display()));
             let how = other.as_deref().unwrap_or("and not as replaceable");
             return Err(Error::invalid(format_args!("it is already loaded, {how}")));
+        }
+        Some(same) if !stays(same) => {
+            let how = if same.is_isolated() { "isolated" } else { "without isolation" };
+            ensure!(is_replaced(same), "it is already loaded, {how}");
         }
         // No options: such as a plugin that was given some, and is on `CUSTOM_OP_PATH` too.
         Some(same) if same.options == options || options.is_empty() && !is_replaceable => {
@@ -118,24 +119,39 @@ unsafe fn load_with(
         None => {}
     }
 
-    let copy = is_replaceable.then(|| HiddenCopy::write(&file.path, &file.bytes)).transpose()?;
-    // SAFETY: the caller's promise. Nothing writes to the copy.
-    let code = unsafe { file.map(copy.as_ref().map(|copy| &*copy.0), content)? };
+    let isolated = isolated.or(replaced.map(|at| libraries[at].is_isolated()));
+    let (place, copy) = if isolated.unwrap_or(config.custom_op_isolation == Isolation::Process) {
+        (Place::Worker(Arc::new(file)), None)
+    } else {
+        let copy = is_replaceable.then(|| HiddenCopy::write(&file)).transpose()?;
+        // SAFETY: the caller's promise. Nothing writes to the copy.
+        (Place::Here(unsafe { file.map(copy.as_ref().map(|copy| &*copy.0), content)? }), copy)
+    };
     // SAFETY: as above.
-    let (instance, operators) = unsafe { start(code, &options)? };
+    let (instance, operators) =
+        unsafe { place.start(resources, config, &options, is_replaceable)? };
     _ = copy.map(|copy| instance.copy.set(copy));
     registry.add(instance.clone(), operators, replaced.map(|at| &libraries[at].instance))?;
-    libraries.push(Loaded { content, code, options, replaced_through, instance: instance.clone() });
+    libraries.push(Loaded {
+        content,
+        place,
+        options,
+        replaced_through,
+        instance: instance.clone(),
+    });
     replaced.map(|at| libraries.remove(at));
     Ok(instance)
 }
 
-/// Sets up in `registry` each library of the engine that this process was forked from, with the code
+/// Sets up in a new engine each library of the engine that this process was forked from, with the code
 /// that is mapped, whatever has become of its file. One that fails is left out.
-pub(crate) fn inherit(registry: &Registry, parent: &Registry) {
+pub(crate) fn inherit(resources: &Resources, config: &Config, parent: &Registry) {
+    let registry = &resources.registry;
     for old in parent.libraries.lock().iter() {
+        let is_replaceable = old.replaced_through.is_some();
         // SAFETY: whoever loaded it into the parent has vouched for it.
-        let added = unsafe { start(old.code, &old.options) }.and_then(|(instance, operators)| {
+        let started = unsafe { old.place.start(resources, config, &old.options, is_replaceable) };
+        let added = started.and_then(|(instance, operators)| {
             registry.add(instance.clone(), operators, None).map(|()| instance)
         });
         match added {
@@ -148,11 +164,38 @@ pub(crate) fn inherit(registry: &Registry, parent: &Registry) {
     }
 }
 
+impl Loaded {
+    fn is_isolated(&self) -> bool {
+        matches!(self.place, Place::Worker(_))
+    }
+}
+
+impl Place {
+    /// # Safety
+    /// As for `load`.
+    unsafe fn start(
+        &self,
+        resources: &Resources,
+        config: &Config,
+        options: &Options,
+        is_replaceable: bool,
+    ) -> Result<(Arc<Instance>, Vec<Operator>)> {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Here(code) => unsafe { start(*code, options) },
+            Self::Worker(file) => isolation::load(resources, config, file, options, is_replaceable),
+        }
+    }
+}
+
 /// Calls a library's entry point.
 ///
 /// # Safety
 /// As for `load`.
-unsafe fn start(code: Code, options: &Options) -> Result<(Arc<Instance>, Vec<Operator>)> {
+pub(super) unsafe fn start(
+    code: Code,
+    options: &Options,
+) -> Result<(Arc<Instance>, Vec<Operator>)> {
     let options: Vec<_> = options.iter().map(|(name, value)| (&**name, &**value)).collect();
     // SAFETY: the caller's promise.
     let (instance, mut operators) =

@@ -7,10 +7,11 @@ mod description;
 pub(crate) mod elf;
 pub(crate) mod host;
 pub(crate) mod info;
+pub(crate) mod isolation;
 pub(crate) mod library;
 pub(crate) mod loader;
 mod math;
-mod options;
+pub(crate) mod options;
 mod registry;
 mod resources;
 
@@ -21,6 +22,7 @@ use opweave_abi as abi;
 pub(crate) use self::cache::{CallCache, CallKey};
 pub(crate) use self::description::{Example, MOST_OUTPUTS, Operator};
 pub use self::info::{AttrInfo, OperatorInfo, PortInfo};
+pub use self::loader::LoadOptions;
 pub(crate) use self::registry::{Catalog, Registry, too_new};
 pub(crate) use self::resources::Resources;
 use crate::base::{Error, Result};
@@ -38,9 +40,11 @@ pub(crate) struct Instance {
     /// Only its versions, context and callback are still valid.
     pub(crate) raw: abi::Plugin,
     /// The file that a replaceable plugin was mapped from, which is kept for debuggers.
-    pub(crate) copy: OnceLock<loader::HiddenCopy>,
+    pub(crate) copy: OnceLock<library::HiddenCopy>,
     /// The options that it has asked for as secrets.
     pub(crate) secret_options: OnceLock<Vec<String>>,
+    /// For an isolated plugin, of which this is only the stand-in: who runs its workers.
+    pub(crate) supervisor: Option<isolation::Supervisor>,
 }
 
 // SAFETY: by the ABI's rule 5, `shutdown` may be called on any thread.
@@ -49,6 +53,15 @@ unsafe impl Send for Instance {}
 unsafe impl Sync for Instance {}
 
 impl Instance {
+    fn new(
+        name: Option<String>,
+        raw: abi::Plugin,
+        supervisor: Option<isolation::Supervisor>,
+    ) -> Self {
+        let (session, (copy, secret_options)) = (Arc::new(Session { name }), Default::default());
+        Self { session, raw, copy, secret_options, supervisor }
+    }
+
     pub(crate) fn check_flags(&self, flags: u32, known: u32) -> Result<()> {
         check_flags(&self.raw, flags, known)
     }

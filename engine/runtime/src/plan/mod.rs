@@ -20,7 +20,7 @@ mod usage;
 
 use std::sync::Arc;
 
-use opweave_scheduler::Name;
+use opweave_scheduler::{Group, Name};
 
 use self::bundle::Bundle;
 use self::control::Flow;
@@ -101,6 +101,8 @@ pub(crate) struct Plan {
     may_block: bool,
     /// Whether it is a few predictable built-in steps on small constants, so that small inputs rarely take long.
     pub(crate) is_brief: bool,
+    /// Whether any call in it has a time-out that its run must watch.
+    pub(crate) has_timed_calls: bool,
     /// Counts the weights, its subgraphs' too, against the memory limit.
     _weights: Vec<Reservation>,
 }
@@ -137,6 +139,8 @@ pub(crate) struct Step {
     /// For work on a GPU: its compute stream among the run's, and whether another waits for it.
     pub(crate) stream: usize,
     pub(crate) signals: bool,
+    /// If it may block: whose share of the custom-op pool it takes, and under which limit.
+    pub(crate) group: Group,
     /// Whether nothing is gained by running it beside others: it is tiny, or only enqueues work.
     is_light: bool,
     /// Whether it keeps the whole compute pool busy by itself.
@@ -157,6 +161,14 @@ pub(crate) enum Action {
 impl Step {
     fn new(name: Name, action: Action, inputs: Vec<Source>, outputs: Vec<ValueId>) -> Self {
         let (number, recipe, stream, signals, is_light, fills_the_pool) = Default::default();
+        let group = match &action {
+            Action::Call(kernel, _) if kernel.may_block() => kernel.group,
+            Action::Control(flow) => {
+                let mut groups = flow.plans().flat_map(|plan| &plan.steps).map(|step| step.group);
+                groups.find(|&group| group != Group::default()).unwrap_or_default().limited_by(None)
+            }
+            _ => Group::default(),
+        };
         Self {
             name,
             action,
@@ -167,6 +179,7 @@ impl Step {
             recipe,
             stream,
             signals,
+            group,
             is_light,
             fills_the_pool,
         }
@@ -196,7 +209,7 @@ impl Step {
 
     /// Whether it may wait for something else than its own arithmetic.
     fn waits(&self) -> bool {
-        self.kernel().is_some_and(|kernel| !kernel.operator.info.never_blocks)
+        self.kernel().is_some_and(|kernel| kernel.may_block())
             || self.flow().is_some_and(|flow| flow.waits())
     }
 
@@ -211,13 +224,16 @@ impl Step {
             kernel.operator.is_predictable()
                 && kernel.gpu().is_none()
                 && !kernel.has_ordered_state()
+                && !kernel.is_limited()
         })
     }
 
-    /// Whether it must be an operation of its own: it may end late, or waits for earlier runs.
+    /// Whether it must be an operation of its own: it may end late, or waits for earlier runs or a permit.
     fn stands_alone(&self) -> bool {
         match &self.action {
-            Action::Call(kernel, _) => kernel.operator.finishes_later || kernel.has_ordered_state(),
+            Action::Call(kernel, _) => {
+                kernel.operator.finishes_later || kernel.has_ordered_state() || kernel.is_limited()
+            }
             action => matches!(action, Action::Download(_)) || self.has_ordered_state(),
         }
     }
@@ -276,6 +292,10 @@ impl Plan {
         let (waits, may_block) = (steps.iter().any(Step::waits), steps.iter().any(Step::may_block));
         let mut plan =
             Self { outputs, reads, steps, ordered_steps, waits, may_block, ..Self::default() };
+        plan.has_timed_calls = plan.steps.iter().any(|step| {
+            step.kernel().is_some_and(|kernel| kernel.timeout.is_some())
+                || step.flow().is_some_and(|flow| flow.plans().any(|it| it.has_timed_calls))
+        });
         let needs = plan.needs();
         plan.streams = streams::assign(&mut plan.steps, &needs);
         plan.segments = segment::segments(&plan.steps, needs);

@@ -3,9 +3,12 @@
 //! First each step joins a *chain*: a sequence on one pool in which every step needs the one before
 //! it, so that running it in order loses nothing. Light steps, which gain nothing from overlap,
 //! may join without that need, and so do predictable steps [in line](line_up) with one that uses every thread.
-//! Then the chains are cut wherever one must wait for another.
+//! Then the chains are cut wherever one must wait for another, and between different blocking operators,
+//! each of which has its own share of the pool.
 
 use std::collections::{HashMap, HashSet};
+
+use opweave_scheduler::Group;
 
 use super::{Segment, Source, Step};
 
@@ -14,6 +17,7 @@ struct Task {
     /// The earlier steps whose outputs it reads.
     needs: Vec<usize>,
     may_block: bool,
+    group: Group,
     is_light: bool,
     stands_alone: bool,
     /// Whether it is a predictable operator on the CPU, which waits for nothing.
@@ -35,6 +39,7 @@ pub(super) fn segments(steps: &[Step], mut needs: Vec<Vec<usize>>) -> Vec<Segmen
     let tasks = steps.iter().zip(needs).map(|(step, needs)| Task {
         needs,
         may_block: step.may_block(),
+        group: step.group,
         is_light: step.is_light,
         stands_alone: step.stands_alone(),
         only_computes: step.only_computes(),
@@ -168,6 +173,7 @@ fn group(mut tasks: Vec<Task>) -> Vec<Segment> {
                 && !is_awaited[before]
                 && !tasks[before].stands_alone
                 && !tasks[at].stands_alone
+                && tasks[at].group == tasks[before].group
         };
         let segment =
             before.filter(continues).map(|before| segment_of[before]).unwrap_or_else(|| {
@@ -193,6 +199,7 @@ mod tests {
         Task {
             needs: needs.into(),
             may_block: kind == 'b',
+            group: Group::default(),
             is_light: kind == 'l',
             stands_alone: kind == 'a',
             only_computes: "hlf".contains(kind),

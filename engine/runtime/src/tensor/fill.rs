@@ -5,7 +5,7 @@ use std::slice;
 use opweave_plugin::__private::dtype_to_abi;
 
 use super::Tensor;
-use super::size::{byte_size, check_bytes, check_count};
+use super::size::{byte_size, check_bytes, check_count, check_offsets};
 use crate::base::{Error, Result};
 use crate::tensor::DType;
 use crate::tensor::memory::Storage;
@@ -63,6 +63,23 @@ impl Tensor {
             }
         });
         outcome.and(tensor)
+    }
+
+    /// The same for all `size` bytes of [`raw`](Self::raw), which for strings are checked.
+    pub(crate) fn read_raw_in(
+        dtype: DType,
+        shape: &[usize],
+        size: usize,
+        memory: impl FnOnce(usize) -> Result<Storage>,
+        read: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        if dtype != DType::String {
+            return Self::read_in(dtype, shape, size, memory, read);
+        }
+        let (text, mut outcome) = (size.checked_sub(byte_size(dtype, shape, 0)?), Ok(()));
+        let text = text.ok_or_else(|| Error::misuse("strings lack some of their offsets"))?;
+        let tensor = Self::filled(dtype, shape, text, memory, |raw| outcome = read(raw))?;
+        outcome.and_then(|()| check_offsets(tensor.string_offsets()?, text)).map(|()| tensor)
     }
 
     /// Copies one or more tensors of one type and shape along a new first axis, into new host memory.

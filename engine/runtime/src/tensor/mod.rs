@@ -27,7 +27,7 @@ pub use self::named::Tensors;
 #[cfg(feature = "onnx")]
 pub(crate) use self::size::check_bytes;
 use self::size::check_count;
-pub(crate) use self::size::{byte_size, check_rank, count};
+pub(crate) use self::size::{byte_size, check_offsets, check_rank, count};
 pub(crate) use self::span::Span;
 use crate::base::{Error, Result, ensure};
 use crate::tensor::memory::{Allocation, HOST, Pool, Storage};
@@ -198,6 +198,11 @@ impl Tensor {
         let place =
             (Arc::as_ptr(&self.storage).addr(), self.offset, self.dtype, self.shape.to_vec());
         Identity { place, _reserved: Arc::downgrade(&self.storage) }
+    }
+
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage)
+            && (self.offset, self.dtype, &self.shape) == (other.offset, other.dtype, &other.shape)
     }
 
     /// A tensor in the pool's memory, for a kernel to fill. Until then, strings and booleans

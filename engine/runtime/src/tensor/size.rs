@@ -2,7 +2,7 @@
 
 use opweave_abi as abi;
 
-use crate::base::{Result, ensure};
+use crate::base::{Error, Result, ensure};
 use crate::tensor::DType;
 use crate::tensor::memory::out_of_memory;
 
@@ -45,4 +45,12 @@ pub(super) fn check_count(shape: &[usize], found: usize) -> Result<()> {
     let needed = count(shape)?;
     ensure!(needed == found, "the shape {shape:?} takes {needed} elements, not {found}");
     Ok(())
+}
+
+/// Checks the offsets that a kernel wrote for strings of at most `bytes` in all.
+pub(crate) fn check_offsets(offsets: &[usize], bytes: usize) -> Result<()> {
+    if offsets.first() == Some(&0) && offsets.is_sorted() && offsets.last() <= Some(&bytes) {
+        return Ok(());
+    }
+    Err(Error::misuse("string offsets must start at 0, never fall, and stay within their bytes"))
 }

@@ -1,7 +1,8 @@
-//! Operators that sleep, nest and fail, for trying out settings.
+//! Operators that sleep, nest, fail, crash and hang, for trying out settings.
 //!
-//! None of them promises to be pure or never to block, so all run on the custom-op pool.
+//! None of them promises never to block, so all run on the custom-op pool.
 
+mod faults;
 mod timer;
 
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -18,7 +19,10 @@ export_plugin!("probe", |plugin| {
     let timer = Arc::new(Timer::default());
     let operators = [identity(), sleep(), sleep_async(timer.clone()), nest(), fail(), panic()];
     plugin.on_shutdown(move || timer.stop());
-    operators.into_iter().try_for_each(|operator| plugin.add(operator))
+    operators
+        .into_iter()
+        .chain([faults::crash(), faults::hang()])
+        .try_for_each(|operator| plugin.add(operator))
 });
 
 /// Returns its input.

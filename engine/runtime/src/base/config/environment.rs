@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::table::{PATH, PROFILE, Row, TABLE};
-use super::{Config, EngineType, LogLevel};
+use super::table::{LIMITS, PATH, PROFILE, Row, TABLE, WORKER};
+use super::{Config, EngineType, Isolation, LogLevel};
 use crate::base::{Error, Result};
 
 impl Config {
@@ -27,6 +27,12 @@ impl Config {
             changed.custom_op_path = paths.filter(|path| !path.as_os_str().is_empty()).collect();
         } else if row.name == PROFILE {
             changed.profile = (!value.is_empty()).then(|| value.into());
+        } else if row.name == WORKER {
+            changed.custom_op_worker = (!value.is_empty()).then(|| value.into());
+        } else if row.name == LIMITS {
+            let text = value.to_string_lossy();
+            let applied = parse_limits(&text).map(|limits| changed.custom_op_limits = limits);
+            applied.filter(|()| (row.is_valid)(&changed)).ok_or_else(|| row.refuse(&text))?;
         } else {
             // One at a time, since envy's errors do not always name the variable.
             let text = value.to_string_lossy();
@@ -60,6 +66,9 @@ impl Config {
 struct Variables {
     custom_op_num_threads: Option<usize>,
     custom_op_idle_timeout_ms: Option<u64>,
+    custom_op_timeout_ms: Option<u64>,
+    custom_op_isolation: Option<String>,
+    custom_op_memory_limit: Option<String>,
     opweave_engine_type: Option<String>,
     opweave_cpu_threads: Option<usize>,
     opweave_math_threads: Option<usize>,
@@ -82,6 +91,14 @@ impl Variables {
         set(&mut config.custom_op_threads, self.custom_op_num_threads, Some)?;
         let timeout = self.custom_op_idle_timeout_ms.map(Duration::from_millis);
         set(&mut config.custom_op_idle_timeout, timeout, Some)?;
+        let timeout = self.custom_op_timeout_ms.map(Duration::from_millis);
+        set(&mut config.custom_op_timeout, timeout, Some)?;
+        set(&mut config.custom_op_isolation, self.custom_op_isolation, |name| match &*name {
+            "none" => Some(Isolation::None),
+            "process" => Some(Isolation::Process),
+            _ => None,
+        })?;
+        set(&mut config.custom_op_memory_limit, self.custom_op_memory_limit, |it| parse_size(&it))?;
         set(&mut config.engine_type, self.opweave_engine_type, |name| match &*name {
             "threaded" | "threadedengine" | "threadedengineperdevice" => Some(EngineType::Threaded),
             "naive" | "naiveengine" => Some(EngineType::Naive),
@@ -122,6 +139,14 @@ fn advice_on(name: &str) -> Option<String> {
         Some(row) => Some(format!("; did you mean {}?", row.name)),
         None => name.starts_with("OPWEAVE_").then(|| "; `opweave env` lists them".into()),
     }
+}
+
+fn parse_limits(text: &str) -> Option<Vec<(String, usize)>> {
+    let limit = |item: &str| {
+        let (name, most) = item.split_once('=')?;
+        Some((name.trim().into(), most.trim().parse().ok()?))
+    };
+    text.split(',').filter(|item| !item.trim().is_empty()).map(limit).collect()
 }
 
 /// Reads a size in lower case: `k`, `m`, `g` and `t` are powers of 1000, or with `i` of 1024.
@@ -174,11 +199,20 @@ mod tests {
                 format!("CUSTOM_OP_NUM_THREADS is {value:?}, but must be {THREADS}")
             );
         }
-        for row in TABLE.iter().filter(|row| ![PATH, PROFILE].contains(&row.name)) {
+        for row in TABLE.iter().filter(|row| ![PATH, PROFILE, WORKER].contains(&row.name)) {
             assert!(read(&[(row.name, "?")]).unwrap_err().message().starts_with(row.name));
         }
         let config = Config { math_threads: Some(0), ..Config::default() };
         assert!(config.validate().unwrap_err().message().starts_with("OPWEAVE_MATH_THREADS"));
+    }
+
+    #[test]
+    fn limits_are_names_with_numbers() {
+        let config = read(&[(LIMITS, " lookup = 4, probe.Sleep=2,")]).unwrap();
+        assert_eq!(config.custom_op_limits, [("lookup".into(), 4), ("probe.Sleep".into(), 2)]);
+        for value in ["4", "a=0", "=1", "a=1,A=2", "a=1 b=2", "a:1", "a=-1", "a b=1"] {
+            assert!(read(&[(LIMITS, value)]).unwrap_err().message().starts_with(LIMITS), "{value}");
+        }
     }
 
     #[test]

@@ -12,6 +12,7 @@ use std::time::Duration;
 pub(crate) use self::memory::usable_memory;
 #[cfg(test)]
 pub(crate) use self::table::PASSES;
+pub(crate) use self::table::show_size;
 use self::table::{Row, SIMD, TABLE};
 use crate::base::{Error, Result};
 
@@ -27,6 +28,18 @@ pub struct Config {
     pub custom_op_idle_timeout: Duration,
     /// `CUSTOM_OP_PATH`: the files and folders for [`Engine::load_custom_op_path`](crate::Engine::load_custom_op_path).
     pub custom_op_path: Vec<PathBuf>,
+    /// `CUSTOM_OP_TIMEOUT_MS`: the longest that one call of a plugin's operator may take. Zero is no
+    /// limit.
+    pub custom_op_timeout: Duration,
+    /// `CUSTOM_OP_LIMITS`: the most concurrent calls of a plugin's operator, or of a whole domain.
+    pub custom_op_limits: Vec<(String, usize)>,
+    /// `CUSTOM_OP_ISOLATION`: where a plugin library runs, unless its loading says.
+    pub custom_op_isolation: Isolation,
+    /// `CUSTOM_OP_MEMORY_LIMIT`: the most bytes that a worker process may use. Zero is no limit.
+    pub custom_op_memory_limit: usize,
+    /// `CUSTOM_OP_WORKER`: the program for worker processes. `None` is this one if it has called
+    /// [`serve_if_worker`](crate::serve_if_worker), and otherwise the `opweave` command on the `PATH`.
+    pub custom_op_worker: Option<PathBuf>,
     /// `OPWEAVE_ENGINE_TYPE`: whether operators run on the pools or on the caller's stack.
     pub engine_type: EngineType,
     /// `OPWEAVE_CPU_THREADS`: the most threads in the compute pool.
@@ -64,6 +77,16 @@ pub enum EngineType {
     Threaded,
     /// One by one on the caller's stack, for debugging.
     Naive,
+}
+
+/// Where a plugin library's code runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// In this process.
+    None,
+    /// In a worker process, which is started again if it crashes.
+    Process,
 }
 
 /// Where operators run.
@@ -111,6 +134,11 @@ impl Default for Config {
             custom_op_threads: pools.custom_op_threads,
             custom_op_idle_timeout: pools.idle_timeout,
             custom_op_path: vec![],
+            custom_op_timeout: Duration::ZERO,
+            custom_op_limits: vec![],
+            custom_op_isolation: Isolation::None,
+            custom_op_memory_limit: 0,
+            custom_op_worker: None,
             engine_type: EngineType::Threaded,
             cpu_threads: pools.cpu_threads.min(MOST_THREADS),
             math_threads: None,

@@ -1,5 +1,6 @@
 //! The one table of settings, behind their checks, `opweave env` and docs/settings.md.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use super::{Config, MOST_THREADS};
@@ -42,6 +43,8 @@ pub(super) struct Row {
 
 pub(super) const THREADS: &str = "a whole number from 1 to 4096";
 pub(super) const PATH: &str = "CUSTOM_OP_PATH";
+pub(super) const LIMITS: &str = "CUSTOM_OP_LIMITS";
+pub(super) const WORKER: &str = "CUSTOM_OP_WORKER";
 pub(super) const SIMD: &str = "OPWEAVE_SIMD";
 pub(super) const PROFILE: &str = "OPWEAVE_PROFILE";
 
@@ -82,6 +85,58 @@ pub(super) const TABLE: &[Row] = &[
             let paths = config.custom_op_path.iter().map(|path| path.display().to_string());
             paths.collect::<Vec<_>>().join(":")
         },
+        ..PLAIN
+    },
+    Row {
+        name: "CUSTOM_OP_TIMEOUT_MS",
+        meaning: "Longest call of a plugin's operator; 0 is no limit",
+        note: "See [time-outs](isolation.md#time-outs)",
+        allowed: "a whole number of milliseconds",
+        show: |config| config.custom_op_timeout.as_millis().to_string(),
+        ..PLAIN
+    },
+    Row {
+        name: LIMITS,
+        meaning: "Most concurrent calls of an operator or a domain",
+        note: "See [limits](isolation.md#limits-on-concurrent-calls)",
+        allowed: "different names, each with a number from 1 up, as in lookup=4,probe.Sleep=2",
+        is_valid: |config| {
+            let (limits, mut seen) = (&config.custom_op_limits, HashSet::new());
+            let is_name = |name: &str| !name.is_empty() && !name.contains(char::is_whitespace);
+            limits
+                .iter()
+                .all(|(name, most)| *most > 0 && is_name(name) && seen.insert(name.to_lowercase()))
+        },
+        show: |config| {
+            let limits =
+                config.custom_op_limits.iter().map(|(name, most)| format!("{name}={most}"));
+            limits.collect::<Vec<_>>().join(",")
+        },
+        ..PLAIN
+    },
+    Row {
+        name: "CUSTOM_OP_ISOLATION",
+        meaning: "process runs each plugin in a worker process",
+        note: "See [isolation](isolation.md)",
+        allowed: "none or process",
+        show: |config| format!("{:?}", config.custom_op_isolation).to_lowercase(),
+        ..PLAIN
+    },
+    Row {
+        name: "CUSTOM_OP_MEMORY_LIMIT",
+        meaning: "Most memory of a worker process; 0 is no limit",
+        note: "See [memory](isolation.md#memory)",
+        allowed: "a size, such as 2GiB, 2Gi, 2G or a number of bytes",
+        show: |config| show_size(config.custom_op_memory_limit),
+        ..PLAIN
+    },
+    Row {
+        name: WORKER,
+        meaning: "Program for worker processes",
+        note: "See [the worker program](isolation.md#the-worker-program)",
+        varying_default: Some("this program, or `opweave`"),
+        allowed: "a path",
+        show: |config| config.custom_op_worker.iter().map(|it| it.display().to_string()).collect(),
         ..PLAIN
     },
     Row {
@@ -144,10 +199,7 @@ pub(super) const TABLE: &[Row] = &[
         varying_default: Some("75% of the machine's or container's"),
         allowed: "a size above 0, such as 2GiB, 2Gi, 2G or a number of bytes",
         is_valid: |config| config.memory_limit > 0,
-        show: |config| match config.memory_limit {
-            bytes if bytes > 0 && bytes % (1 << 20) == 0 => format!("{}MiB", bytes >> 20),
-            bytes => bytes.to_string(),
-        },
+        show: |config| show_size(config.memory_limit),
     },
     Row {
         name: "OPWEAVE_STALL_TIMEOUT_MS",
@@ -183,6 +235,13 @@ pub(super) const TABLE: &[Row] = &[
         ..PLAIN
     },
 ];
+
+pub(crate) fn show_size(bytes: usize) -> String {
+    match bytes > 0 && bytes.is_multiple_of(1 << 20) {
+        true => format!("{}MiB", bytes >> 20),
+        false => bytes.to_string(),
+    }
+}
 
 impl Row {
     pub(super) fn refuse(&self, value: impl fmt::Debug) -> Error {

@@ -39,7 +39,7 @@ type Key = (usize, Option<Device>, Identity, Vec<u8>);
 impl Planning<'_> {
     fn key(&self, input: u64, layout: &[u8]) -> Option<Key> {
         let constant = self.inputs.get(input as usize)?.as_ref()?.constant.as_ref()?;
-        let plugin = Arc::as_ptr(&self.operator.plugin).addr();
+        let plugin = Arc::as_ptr(&self.spec.operator.plugin).addr();
         Some((plugin, self.gpu.map(|gpu| gpu.device()), constant.identity(), layout.into()))
     }
 }

@@ -14,12 +14,18 @@ use crate::base::Result;
 use crate::trace::{GpuWork, Meter};
 
 /// A frame on the heap (its rule 4).
-pub(super) struct Later {
+pub(crate) struct Later {
     /// Both are there until it is dropped.
     frame: Option<Box<Frame<'static>>>,
     done: Option<Box<dyn FnOnce(Result<Outputs>) + Send + Sync>>,
     /// When the call began, if it is timed.
     start: Option<Instant>,
+}
+
+impl Later {
+    pub(crate) fn frame(&self) -> Option<&Frame<'static>> {
+        self.frame.as_deref()
+    }
 }
 
 impl Drop for Later {
@@ -78,7 +84,7 @@ impl Kernel {
         frame.inputs = inputs;
         let began = frame.begin(caller.states);
         let cancelled = Arc::new(AtomicBool::new(false));
-        if let Some(context) = caller.context {
+        if let Some(context) = caller.context.filter(|_| caller.remote.is_none()) {
             let cancelled = cancelled.clone();
             context.on_cancel(move || cancelled.store(true, Relaxed));
         }

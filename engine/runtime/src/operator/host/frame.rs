@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use opweave_abi as abi;
 use opweave_scheduler::Context;
@@ -24,10 +25,11 @@ use super::kernel::Kernel;
 use super::nested::Ticket;
 use super::services::Listener;
 use super::states::{BorrowedState, States};
-use super::{PredictorSettings, RunSettings, raw, to_result};
+use super::timeout::Due;
+use super::{PredictorSettings, Remote, RunSettings, Stopper, to_result};
 use crate::base::{Error, ErrorKind, Result};
 use crate::tensor::memory::Storage;
-use crate::tensor::{DType, Spare, Tensor};
+use crate::tensor::{DType, Spare, Tensor, check_offsets};
 
 pub(crate) type Inputs = SmallVec<[Option<Tensor>; 4]>;
 /// A call's outputs, followed by the inputs that it mutated.
@@ -49,6 +51,10 @@ pub(crate) struct Caller<'a> {
     /// For a nested call: how many calls it is inline in, and the tensors to write into.
     pub(crate) inline_depth: usize,
     pub(crate) given: &'a [Option<Tensor>],
+    /// Where calls have a time-out and a thread can watch it.
+    pub(crate) stopper: Option<&'a Arc<Stopper>>,
+    /// In a worker process.
+    pub(crate) remote: Option<&'a Arc<dyn Remote>>,
 }
 
 impl<'a> Caller<'a> {
@@ -57,8 +63,8 @@ impl<'a> Caller<'a> {
         run: RunSettings,
         context: Option<&'a Context<'a>>,
     ) -> Self {
-        let (states, seed, stream, inline_depth, given) = Default::default();
-        Self { predictor, run, context, states, seed, stream, inline_depth, given }
+        let (states, seed, stream, inline_depth, given, stopper, remote) = Default::default();
+        Self { predictor, run, context, states, seed, stream, inline_depth, given, stopper, remote }
     }
 }
 
@@ -80,7 +86,7 @@ impl CallTensor {
     #[inline]
     fn check(&self) -> Result<()> {
         match self.room.filter(|_| self.tensor.dtype() == DType::String) {
-            Some(room) => raw::check_offsets(self.tensor.string_offsets()?, room),
+            Some(room) => check_offsets(self.tensor.string_offsets()?, room),
             None => Ok(()),
         }
     }
@@ -96,6 +102,9 @@ pub(crate) struct Frame<'a> {
     pub(super) seed: u64,
     pub(crate) stream: usize,
     pub(super) inline_depth: usize,
+    pub(super) stopper: Option<Arc<Stopper>>,
+    pub(super) due: Option<Box<Due>>,
+    pub(super) remote: Option<Arc<dyn Remote>>,
     /// The scheduler's context, for rule 3.
     context: Option<NonNull<Context<'static>>>,
     thread: usize,
@@ -167,6 +176,9 @@ impl<'a> Frame<'a> {
             seed: caller.seed,
             stream: caller.stream,
             inline_depth: caller.inline_depth,
+            stopper: caller.stopper.cloned(),
+            due: None,
+            remote: caller.remote.cloned(),
             context: caller.context.map(|context| NonNull::from(context).cast()),
             thread: this_thread(),
             has_returned: AtomicBool::new(false),
@@ -222,16 +234,23 @@ impl<'a> Frame<'a> {
     }
 
     /// Whether the run has been cancelled. Any thread.
-    pub(super) fn is_cancelled(&self) -> bool {
+    pub(crate) fn is_cancelled(&self) -> bool {
         // In naive mode, and for a brief run, no other thread is there to cancel it.
-        if self.run.is_late() {
+        if self.deadline().is_some_and(|deadline| Instant::now() >= deadline) {
             return true;
         }
-        match &self.later {
-            Some((_, cancelled)) => cancelled.load(Relaxed),
+        match (&self.remote, &self.later) {
+            (Some(remote), _) => remote.is_cancelled(),
+            (_, Some((_, cancelled))) => cancelled.load(Relaxed),
             // SAFETY: this frame ends before its body does, and the method only reads a flag.
-            None => self.context.is_some_and(|context| unsafe { context.as_ref() }.is_cancelled()),
+            _ => self.context.is_some_and(|context| unsafe { context.as_ref() }.is_cancelled()),
         }
+    }
+
+    /// That of the run, or the call's own if it is earlier.
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.run.deadline.into_iter().chain(self.due.as_ref().map(|due| due.at)).min()
     }
 
     /// Runs a callback of the kernel with its budget of threads, and with its GPU current.
@@ -265,6 +284,9 @@ impl<'a> Frame<'a> {
             }
         }
         fit(&mut self.state.get_mut().outputs, kernel.num_outputs, || None);
+        if let Some(timeout) = kernel.timeout {
+            self.start_clock(timeout)?;
+        }
         if let Some(states) = states {
             self.borrowed = Some(self.enter(|| states.take())?);
         }
@@ -336,6 +358,9 @@ impl<'a> Frame<'a> {
     pub(super) fn finish(&mut self, mut take: impl FnMut(Tensor)) -> Result<()> {
         while let Some(listener) = self.state.get_mut().listeners.pop() {
             listener.notify(false);
+        }
+        if self.due.is_some() {
+            self.stop_clock();
         }
         let ran_on_gpu = self.kernel.cuda.is_some() && *self.has_returned.get_mut();
         let enqueued = if ran_on_gpu { self.finish_on_gpu() } else { Ok(()) };

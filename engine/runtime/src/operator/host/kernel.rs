@@ -3,16 +3,17 @@
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use opweave_abi as abi;
-use opweave_scheduler::Name;
+use opweave_scheduler::{Group, Name};
 
 use super::expected::Expected;
 use super::node::{Known, NodeSpec, device_of};
 use super::{PredictorSettings, SharedBlocks, log_failure, to_result};
 use crate::base::{Device, Error, Result};
 use crate::device::{Gpu, Uses};
-use crate::operator::{Operator, PortInfo};
+use crate::operator::{Operator, PortInfo, isolation};
 use crate::tensor::Tensor;
 use crate::trace::Label;
 
@@ -40,6 +41,10 @@ pub(crate) struct Kernel {
     pub(super) cuda: Option<(Arc<Gpu>, Box<Uses>)>,
     pub(super) raw: abi::Kernel,
     pub(super) instance: Opaque,
+    /// Its operator's share of the custom-op pool, and its limit.
+    pub(crate) group: Group,
+    /// For a plugin in this process: the longest that a call may take.
+    pub(crate) timeout: Option<Duration>,
     /// For each output, unless they go unchecked.
     pub(super) expected: Vec<Expected>,
 }
@@ -69,16 +74,39 @@ impl Kernel {
             return Err(Error::unsupported(why));
         };
         let (_entered, mut instance) = (gpu.map(Gpu::enter).transpose()?, ptr::null_mut());
-        let planning = spec.plan(&predictor.resources, inputs, gpu, shared, |node, args| {
+        let (resources, operator) = (&predictor.resources, spec.operator.clone());
+        let planning = spec.plan(resources, inputs, gpu, shared, |node, args| {
+            if operator.is_isolated() {
+                instance = isolation::create(spec, predictor, inputs, gpu.is_some())?;
+            }
             let Some(create) = raw.create else { return Ok(()) };
             // SAFETY: the kernel's own context, with a handle and arguments that outlive the call.
             let create = || unsafe { to_result(create(raw.context, node, args, &mut instance)) };
-            spec.operator.math.limit(predictor.library_threads, create)
+            operator.math.limit(predictor.library_threads, create)
         })?;
-        let (name, operator, num_outputs) =
-            (spec.name.clone(), spec.operator.clone(), spec.num_outputs);
-        let (instance, expected) = (Opaque(instance), vec![]);
-        Ok((Self { name, operator, num_outputs, cuda, raw, instance, expected }, planning.released))
+        let is_timed_here = operator.info.plugin.is_some() && !operator.is_isolated();
+        let kernel = Self {
+            name: spec.name.clone(),
+            num_outputs: spec.num_outputs,
+            cuda,
+            raw,
+            instance: Opaque(instance),
+            group: operator.group.limited_by(resources.limit_of(&operator.info)),
+            timeout: resources.call_timeout.filter(|_| is_timed_here),
+            expected: vec![],
+            operator,
+        };
+        Ok((kernel, planning.released))
+    }
+
+    pub(crate) fn is_limited(&self) -> bool {
+        self.group.limit().is_some()
+    }
+
+    /// Whether it runs on the custom-op pool, as any with a limit does.
+    #[inline]
+    pub(crate) fn may_block(&self) -> bool {
+        !self.operator.info.never_blocks || self.is_limited()
     }
 
     /// Makes each call fail whose outputs contradict what was inferred from these inputs.

@@ -7,7 +7,7 @@ use opweave_abi as abi;
 
 use super::{TABLE, raw, serve, to_result};
 use crate::base::{Error, Result, ensure, list};
-use crate::operator::{Instance, Operator, Session, check_flags};
+use crate::operator::{Instance, Operator, check_flags};
 
 /// What a loader handle points at: all that a plugin has said so far.
 pub(crate) struct Loading<'a> {
@@ -81,9 +81,7 @@ pub(super) unsafe extern "C" fn describe_plugin(
                 return Err(undescribed());
             }
             let name = (!loading.is_built_in).then(|| raw::text(raw.name));
-            let (session, (copy, secret_options)) =
-                (Arc::new(Session { name }), Default::default());
-            loading.instance = Some(Arc::new(Instance { session, raw, copy, secret_options }));
+            loading.instance = Some(Arc::new(Instance::new(name, raw, None)));
             Ok(())
         })
     }

@@ -18,23 +18,30 @@ mod loading;
 mod nested;
 mod node;
 pub(crate) mod raw;
+mod remote;
 mod services;
 mod settings;
 mod states;
+mod timeout;
 
 use std::ffi::c_void;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::OnceLock;
 use std::{fmt, ptr};
 
 use opweave_abi as abi;
 
 pub(crate) use self::blocks::SharedBlocks;
+pub(crate) use self::call::Later;
 pub(crate) use self::frame::{Caller, Frame, Inputs, Outputs, RawInputs, derive_seed, fit};
 pub(crate) use self::kernel::Kernel;
 pub(crate) use self::loading::Loading;
-pub(crate) use self::node::{Known, NodeSpec};
+pub(crate) use self::nested::Request;
+pub(crate) use self::node::{Known, NodeSpec, Planning};
+pub(crate) use self::remote::Remote;
 pub(crate) use self::settings::{PredictorSettings, RunSettings};
 pub(crate) use self::states::States;
+pub(crate) use self::timeout::Stopper;
 use crate::base::{Error, ErrorKind, Result, log_safely};
 use crate::operator::Session;
 
@@ -121,7 +128,7 @@ unsafe fn to_result(status: *mut abi::Status) -> Result<()> {
 pub(crate) unsafe fn log_failure(status: *mut abi::Status, whose: impl fmt::Display) {
     // SAFETY: the caller's promise.
     if let Err(error) = unsafe { to_result(status) } {
-        log_safely(|| tracing::error!("{whose} failed while cleaning up: {error}"));
+        write_log(abi::LOG_ERROR, &format!("{whose} failed while cleaning up: {error}"));
     }
 }
 
@@ -162,10 +169,21 @@ unsafe extern "C" fn log(session: *mut abi::Session, level: u32, message: abi::S
     // SAFETY: the ABI.
     let (session, message) = unsafe { (session.cast::<Session>().as_ref(), raw::text(message)) };
     let plugin = session.and_then(|session| session.name.as_deref()).unwrap_or("built-in");
-    log_safely(|| match level {
-        abi::LOG_ERROR => tracing::error!(target: "opweave::plugin", "{plugin}: {message}"),
-        abi::LOG_WARN => tracing::warn!(target: "opweave::plugin", "{plugin}: {message}"),
-        abi::LOG_INFO => tracing::info!(target: "opweave::plugin", "{plugin}: {message}"),
-        _ => tracing::debug!(target: "opweave::plugin", "{plugin}: {message}"),
+    write_log(level, &format!("{plugin}: {message}"));
+}
+
+/// In a worker process: what takes the log to the host.
+pub(crate) static LOG_RELAY: OnceLock<Box<Relay>> = OnceLock::new();
+
+type Relay = dyn Fn(u32, &str) + Send + Sync;
+
+/// Logs for a plugin, at one of the ABI's levels.
+pub(crate) fn write_log(level: u32, line: &str) {
+    log_safely(|| match (LOG_RELAY.get(), level) {
+        (Some(relay), _) => relay(level, line),
+        (None, abi::LOG_ERROR) => tracing::error!(target: "opweave::plugin", "{line}"),
+        (None, abi::LOG_WARN) => tracing::warn!(target: "opweave::plugin", "{line}"),
+        (None, abi::LOG_INFO) => tracing::info!(target: "opweave::plugin", "{line}"),
+        (None, _) => tracing::debug!(target: "opweave::plugin", "{line}"),
     });
 }

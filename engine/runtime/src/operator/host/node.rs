@@ -88,11 +88,11 @@ pub(crate) struct Planning<'a> {
     pub(crate) resources: &'a Resources,
     /// For a CUDA kernel's `create`.
     pub(crate) gpu: Option<&'a Gpu>,
-    pub(super) operator: &'a Operator,
-    pub(super) inputs: &'a [Option<&'a Known>],
+    pub(crate) spec: &'a NodeSpec,
+    pub(crate) inputs: &'a [Option<&'a Known>],
     /// For `create`, where later nodes of the plan may use the same constants.
     pub(super) shared: Option<&'a SharedBlocks>,
-    pub(super) outputs: Vec<Known>,
+    pub(crate) outputs: Vec<Known>,
     pub(super) released: Vec<usize>,
 }
 
@@ -174,8 +174,8 @@ impl NodeSpec {
             num_outputs: self.num_outputs as u64,
         };
         let outputs = vec![Known::default(); self.num_outputs];
-        let (operator, released) = (&*self.operator, vec![]);
-        let mut planning = Planning { resources, gpu, operator, inputs, shared, outputs, released };
+        let (spec, released) = (self, vec![]);
+        let mut planning = Planning { resources, gpu, spec, inputs, shared, outputs, released };
         callback(ptr::from_mut(&mut planning).cast(), &args)?;
         Ok(planning)
     }

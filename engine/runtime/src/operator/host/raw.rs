@@ -6,7 +6,7 @@ use opweave_abi as abi;
 use opweave_plugin::__private::dtype_from_abi;
 
 use crate::base::{Error, Result, ensure};
-use crate::tensor::{DType, Tensor, check_rank, count};
+use crate::tensor::{DType, Tensor, check_offsets, check_rank, count};
 
 /// A struct that starts with its size, and for which all zeros are valid.
 pub(crate) trait Growable: Copy {}
@@ -116,12 +116,4 @@ pub(crate) unsafe fn tensor(tensor: &abi::Tensor) -> Result<Tensor> {
         let strings: Vec<_> = offsets.windows(2).map(|pair| &bytes[pair[0]..pair[1]]).collect();
         Tensor::from_strings(shape, &strings)
     }
-}
-
-/// Checks the offsets that a kernel wrote for strings of at most `bytes` in all.
-pub(crate) fn check_offsets(offsets: &[usize], bytes: usize) -> Result<()> {
-    if offsets.first() == Some(&0) && offsets.is_sorted() && offsets.last() <= Some(&bytes) {
-        return Ok(());
-    }
-    Err(Error::misuse("string offsets must start at 0, never fall, and stay within their bytes"))
 }

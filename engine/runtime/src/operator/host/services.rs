@@ -15,7 +15,7 @@ use super::{log_failure, raw, serve, to_result};
 use crate::base::{Error, Result, ensure};
 use crate::device::Access;
 use crate::operator::PortInfo;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, byte_size};
 
 impl Frame<'_> {
     #[inline]
@@ -55,6 +55,20 @@ impl Frame<'_> {
             )));
         }
         *place = Some(held);
+        Ok(())
+    }
+
+    /// Sets an output to a tensor, or copies that into the one that was given for it.
+    #[inline(always)]
+    pub(super) fn set_value(&self, state: &mut State, index: u64, held: CallTensor) -> Result<()> {
+        let Some(given) = self.given(index, held.tensor.dtype(), held.tensor.shape())? else {
+            return self.set_output(state, index, held);
+        };
+        let bytes = held.tensor.bytes()?;
+        self.set_output(state, index, CallTensor { tensor: given.clone(), room: None })?;
+        // SAFETY: by the ABI only this call uses a given tensor, which has this size. The kernel has
+        // no pointer to it, since the output was not set before.
+        unsafe { given.address().copy_from(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
@@ -116,6 +130,11 @@ pub(super) unsafe extern "C" fn output(
             (Some(given), _) => given.clone(),
             (None, Some(gpu)) if !on_host => {
                 Tensor::allocate_in(dtype, shape, |bytes| gpu.storage(frame.stream, bytes))?
+            }
+            (None, _) if frame.remote.is_some() => {
+                let (bytes, remote) = (byte_size(dtype, shape, room)?, frame.remote.as_ref());
+                let shared = remote.map_or(Ok(None), |remote| remote.output_storage(bytes))?;
+                Tensor::over(shared.map_or_else(|| host.storage(bytes), Ok)?, dtype, shape)
             }
             (None, _) => {
                 let State { outputs, spare, .. } = &mut *state;
@@ -179,15 +198,7 @@ pub(super) unsafe extern "C" fn output_value(
         let frame = unsafe { Frame::of(call) };
         let mut state = frame.state.lock();
         let held = state.value(value)?.clone();
-        let Some(given) = frame.given(index, held.tensor.dtype(), held.tensor.shape())? else {
-            return frame.set_output(&mut state, index, held);
-        };
-        let bytes = held.tensor.bytes()?;
-        frame.set_output(&mut state, index, CallTensor { tensor: given.clone(), room: None })?;
-        // SAFETY: by the ABI only this call uses a given tensor, which has this size. The kernel has
-        // no pointer to it, since the output was not set before.
-        unsafe { given.address().copy_from(bytes.as_ptr(), bytes.len()) };
-        Ok(())
+        frame.set_value(&mut state, index, held)
     })
 }
 
@@ -410,20 +421,22 @@ pub(super) unsafe extern "C" fn on_cancel(
     frame.state.lock().listeners.push(listener.clone());
     if let Ok(Some(body)) = frame.context() {
         let later = frame.later.as_ref().map(|(later, _)| later.clone());
-        body.on_cancel(move || {
-            // The callback keeps a deferred call open, so `complete` never waits for it. Whoever
-            // completes may then hold a lock that the callback takes on a cancellation.
-            match later.map(|later| later.upgrade()) {
-                Some(None) => {} // the call is ending, which notifies
-                _open => listener.notify(true),
-            }
-        });
+        // The callback keeps a deferred call open, so `complete` never waits for it. Whoever
+        // completes may then hold a lock that the callback takes on a cancellation.
+        let notify = move || match later.map(|later| later.upgrade()) {
+            Some(None) => {} // the call is ending, which notifies
+            _open => listener.notify(true),
+        };
+        match &frame.remote {
+            Some(remote) => remote.on_cancel(Box::new(notify)),
+            None => body.on_cancel(notify),
+        }
     }
 }
 
 pub(super) unsafe extern "C" fn time_left(call: *mut abi::Call) -> u64 {
     // SAFETY: the ABI.
-    let deadline = unsafe { Frame::of(call) }.run.deadline;
+    let deadline = unsafe { Frame::of(call) }.deadline();
     let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     left.and_then(|left| left.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
 }

@@ -17,6 +17,7 @@ pub(super) struct Evidence {
     pub(super) in_operators: Duration,
     /// Beside that, while the custom-op pool was at its cap.
     pub(super) waited_for_cap: Duration,
+    pub(super) waited_for_limits: Duration,
     /// The share of the usable cores that the process kept busy.
     pub(super) load: f64,
 }
@@ -27,11 +28,13 @@ impl Evidence {
             return Some("naive mode overlaps nothing: set OPWEAVE_ENGINE_TYPE=threaded".into());
         }
         let for_thread = (self.waited_for_cap, self.waited_for_cap + self.in_operators);
+        let for_limit = (self.waited_for_limits, self.waited_for_limits + self.in_operators);
         let waits = [
+            (for_limit, "operators", "their limit", "CUSTOM_OP_LIMITS"),
             (for_thread, "operators", "a thread", "CUSTOM_OP_NUM_THREADS"),
             ((self.waited_for_room, self.in_runs), "runs", "room", "OPWEAVE_MAX_PENDING"),
         ];
-        // The cap comes first, since work that it holds back also takes up the room.
+        // Room comes last, since work that is held back also takes up the room.
         waits.into_iter().find_map(|((waited, whole), who, what, setting)| {
             let share = Some(waited.div_duration_f64(whole)).filter(|&share| share >= NOTABLE)?;
             let finding = format!("{who} waited {:.0}% of the time for {what}", share * 100.0);
@@ -53,8 +56,15 @@ mod tests {
     fn advice(for_thread: u64, for_room: u64, load: f64) -> Option<String> {
         let [in_runs, waited_for_room, in_operators, waited_for_cap] =
             [100, for_room, 100 - for_thread, for_thread].map(Duration::from_secs);
-        Evidence { is_naive: false, in_runs, waited_for_room, in_operators, waited_for_cap, load }
-            .advice()
+        Evidence {
+            in_runs,
+            waited_for_room,
+            in_operators,
+            waited_for_cap,
+            load,
+            ..Evidence::default()
+        }
+        .advice()
     }
 
     #[test]

@@ -61,7 +61,7 @@ impl Predictor {
         let is_naive = self.engine().config().engine_type == EngineType::Naive;
         let clones = if is_naive { 1 } else { clones };
 
-        let plain = vec![self.clone(); clones];
+        let (plain, at_first) = (vec![self.clone(); clones], scheduler.stats());
         Phase::run(&plain, batches, duration / 4)?;
         let processor_before = processor_time();
         let (timed, elapsed) = Phase::run(&plain, batches, duration)?;
@@ -81,6 +81,7 @@ impl Predictor {
             waited_for_room: detailed.waited_for_room,
             in_operators: operators.iter().map(|operator| operator.time.mul_f64(runs as f64)).sum(),
             waited_for_cap: after.waited_for_cap - before.waited_for_cap,
+            waited_for_limits: after.waited_for_limits - before.waited_for_limits,
             load: busy_cores / thread::available_parallelism().map_or(1, NonZero::get) as f64,
         };
         Ok(BenchReport {
@@ -88,6 +89,9 @@ impl Predictor {
             elapsed,
             busy_cores,
             peak_custom_op_threads: after.peak_custom_op_threads,
+            waited_for_cap: evidence.waited_for_cap.div_f64(runs as f64),
+            waited_for_limits: evidence.waited_for_limits.div_f64(runs as f64),
+            worker_restarts: after.worker_restarts - at_first.worker_restarts,
             operators,
             advice: evidence.advice(),
             latencies: timed.latencies,

@@ -17,6 +17,12 @@ pub struct BenchReport {
     pub busy_cores: f64,
     /// The most threads that the engine's custom-op pool has had at once.
     pub peak_custom_op_threads: usize,
+    /// How long the operators of an average run waited for a thread of that pool at its cap, in all.
+    pub waited_for_cap: Duration,
+    /// The same for `CUSTOM_OP_LIMITS`.
+    pub waited_for_limits: Duration,
+    /// How often the worker process of an isolated plugin crashed or was killed.
+    pub worker_restarts: u64,
     /// Where a run's time goes, with the longest first.
     pub operators: Vec<OperatorTime>,
     /// A sentence, if a setting is the bottleneck.

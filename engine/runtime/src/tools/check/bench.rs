@@ -73,6 +73,7 @@ impl Bench {
             is_naive,
             checks_inference,
             profile,
+            call_timeout: None,
             ..Resources::clone(&engine.0.resources)
         };
         let mut config = engine.config().clone();

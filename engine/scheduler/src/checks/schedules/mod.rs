@@ -1,6 +1,7 @@
 //! The whole scheduler under shuttle, in seeded samples of its schedules.
 
 mod growth;
+mod limits;
 mod nesting;
 mod pressure;
 mod release;

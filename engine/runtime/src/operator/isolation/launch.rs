@@ -1,0 +1,134 @@
+//! What it takes to start a plugin's worker, the first time and after each crash.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{env, process};
+
+use super::wire::Setup;
+use crate::base::{Config, Error, ErrorKind, Reaper, Result};
+use crate::operator::Resources;
+use crate::operator::library::{HiddenCopy, LibraryFile};
+use crate::operator::options::Options;
+use crate::tensor::memory::Pool;
+
+/// The last argument of a worker.
+const FLAG: &str = "--opweave-worker";
+/// Loading a plugin and creating a kernel get this long, however short a call's time-out is.
+const LEAST_SETUP_TIME: Duration = Duration::from_secs(60);
+
+static DEFAULT_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// Names the program and the first arguments for workers, unless `CUSTOM_OP_WORKER` names another.
+pub fn set_default_worker(command: Vec<OsString>) {
+    _ = DEFAULT_COMMAND.set(command);
+}
+
+pub(super) fn is_worker() -> bool {
+    env::args_os().skip(1).next_back().is_some_and(|last| last == FLAG)
+}
+
+pub(super) struct Launch {
+    command: Vec<OsString>,
+    file: Arc<LibraryFile>,
+    is_replaceable: bool,
+    setup: Setup,
+    pub(super) timeout: Option<Duration>,
+    pub(super) memory_limit: Option<usize>,
+    pub(super) pool: Arc<Pool>,
+    pub(super) reaper: Reaper,
+    pub(super) restarts: Arc<AtomicU64>,
+    host: u32,
+}
+
+impl Launch {
+    pub(super) fn new(
+        resources: &Resources,
+        config: &Config,
+        file: &Arc<LibraryFile>,
+        options: &Options,
+        is_replaceable: bool,
+    ) -> Result<Self> {
+        if is_worker() {
+            // Otherwise a program that names itself and forgets that call would start itself for ever.
+            return Err(Error::misuse(
+                "this program was started as a worker process, so it must first call serve_if_worker",
+            ));
+        }
+        let named = config.custom_op_worker.clone().map(|program| vec![program.into()]);
+        let memory_limit = Some(config.custom_op_memory_limit).filter(|&bytes| bytes > 0);
+        let setup = Setup {
+            path: vec![],
+            options: options.clone(),
+            cpu_threads: config.cpu_threads,
+            tensor_memory: config.memory_limit,
+            idle_timeout: config.custom_op_idle_timeout,
+        };
+        Ok(Self {
+            command: named.or(DEFAULT_COMMAND.get().cloned()).unwrap_or(vec!["opweave".into()]),
+            file: file.clone(),
+            is_replaceable,
+            setup,
+            timeout: resources.call_timeout,
+            memory_limit,
+            pool: resources.host.clone(),
+            reaper: resources.reaper.clone(),
+            restarts: resources.worker_restarts.clone(),
+            host: process::id(),
+        })
+    }
+
+    /// Whether this process was forked from the one whose workers these are.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.host != process::id()
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub(super) fn setup_time(&self) -> Option<Duration> {
+        self.timeout.map(|timeout| timeout.max(LEAST_SETUP_TIME))
+    }
+
+    /// What to tell a new worker. Every worker gets the code that was first read, so if the file may
+    /// have changed, there is a copy that must be kept until the worker has mapped it.
+    pub(super) fn setup(&self) -> Result<(Setup, Option<HiddenCopy>)> {
+        let needs_copy = self.is_replaceable || self.file.check_is_unchanged().is_err();
+        let copy = needs_copy.then(|| HiddenCopy::write(&self.file)).transpose()?;
+        let path = copy.as_ref().map_or(&self.file.path, |copy| &copy.0).as_os_str().as_bytes();
+        Ok((Setup { path: path.into(), ..self.setup.clone() }, copy))
+    }
+
+    /// Follows the worker's mapping of the file.
+    pub(super) fn check_mapped(&self, copy: Option<HiddenCopy>) -> Result<()> {
+        copy.map_or_else(|| self.file.check_is_unchanged(), |_| Ok(()))
+    }
+
+    /// The system kills the worker when the calling thread ends. It has a process group of its own,
+    /// so that Ctrl-C reaches only the host.
+    pub(super) fn spawn(&self, socket: UnixStream) -> Result<Child> {
+        let mut command = Command::new(self.command.first().cloned().unwrap_or_default());
+        command.args(self.command.iter().skip(1)).arg(FLAG);
+        let spawned = command.stdin(OwnedFd::from(socket)).process_group(0).spawn();
+        spawned.map_err(|error| self.blame_program(format_args!("cannot be started: {error}")))
+    }
+
+    pub(super) fn blame_program(&self, what: std::fmt::Arguments<'_>) -> Error {
+        let program = self.command.first().map(|it| it.to_string_lossy()).unwrap_or_default();
+        Error::new(
+            ErrorKind::Unavailable,
+            format_args!(
+                "the worker program `{program}` {what}; install this version's opweave command, \
+                 name it in CUSTOM_OP_WORKER, or call serve_if_worker at the start of your program"
+            ),
+        )
+    }
+}

@@ -1,0 +1,319 @@
+//! One worker process, as the host sees it.
+//!
+//! Two threads belong to it. The *keeper* starts it and waits for it to exit, so the system can end
+//! the worker with that thread, and so with the host. The *listener* reads its [reports](super::reports).
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+
+use super::description::Description;
+use super::lane::Lane;
+use super::launch::Launch;
+use super::reports::Awaited;
+use super::wire::{self, Order};
+use super::{new_id, socket};
+use crate::base::config::show_size;
+use crate::base::{Error, ErrorKind, Result, Shrink, Timer, log_safely};
+
+/// How long a worker may take to read an order, to free something, and to shut its plugin down.
+pub(super) const CHORE_TIME: Duration = Duration::from_secs(5);
+/// How often a thread looks whether a worker has got somewhere, in the rare waits that have no lane.
+pub(super) const POLL: Duration = Duration::from_micros(300);
+const MEMORY_PERIOD: Duration = Duration::from_millis(20);
+
+thread_local! {
+    /// The lanes in which this thread is serving a nested call, with their processes. Their threads in
+    /// the worker are waiting, and so can run that call too.
+    static LENT: RefCell<Vec<(u64, Lane)>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(super) struct Process {
+    pub(super) id: u64,
+    pub(super) launch: Arc<Launch>,
+    pub(super) socket: UnixStream,
+    sending: Mutex<()>,
+    /// While it has not been reaped, so that the number is still its own.
+    pid: Mutex<Option<Pid>>,
+    pub(super) started: Instant,
+    pub(super) has_greeted: AtomicBool,
+    /// The plugin's description, until it is taken, or why it was refused.
+    pub(super) loaded: OnceLock<Result<Mutex<Option<Description>>>>,
+    /// Why it ended, and when.
+    end: OnceLock<(Error, Instant)>,
+    /// Whether its end counts as a restart: it is a plugin's main worker, and is not being stopped.
+    is_needed: AtomicBool,
+    pub(super) has_served: AtomicBool,
+    idle: Mutex<Idle>,
+    pub(super) awaited: Mutex<Awaited>,
+    pub(super) timer: Timer,
+}
+
+#[derive(Default)]
+struct Idle {
+    /// The last is used first.
+    lanes: Vec<Lane>,
+    /// How many of them, from the first, have not been used since the last [`Shrink::shrink`].
+    unused: usize,
+    is_watched: bool,
+}
+
+/// Owns a process. Dropping it ends that, and joins its threads.
+pub(super) struct Worker {
+    pub(super) process: Arc<Process>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Worker {
+    /// Returns without waiting for the plugin to load.
+    pub(super) fn start(launch: &Arc<Launch>, is_main: bool) -> Result<Self> {
+        let cannot = |error: io::Error| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format_args!("cannot start a worker process: {error}"),
+            )
+        };
+        let ((setup, copy), (ours, theirs)) =
+            (launch.setup()?, UnixStream::pair().map_err(cannot)?);
+        ours.set_write_timeout(Some(CHORE_TIME)).map_err(cannot)?;
+        let process = Arc::new(Process::new(launch, ours, is_main));
+        let mut worker = Self { process: process.clone(), threads: vec![] };
+        let [keeper, listener] = [(); 2].map(|()| process.clone());
+        let named = |name: &str| thread::Builder::new().name(name.into());
+        let listen = move || listener.listen(copy);
+        worker.threads.push(named("opweave-listen").spawn(listen).map_err(cannot)?);
+        let keep = move || keeper.keep(theirs, &Order::Load(setup));
+        worker.threads.push(named("opweave-keep").spawn(keep).map_err(cannot)?);
+        process.watch_memory();
+        Ok(worker)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let process = &self.process;
+        if process.launch.is_inherited() {
+            return mem::forget((process.clone(), mem::take(&mut self.threads)));
+        }
+        process.is_needed.store(false, Relaxed);
+        mem::take(&mut process.idle.lock().lanes).into_iter().for_each(Lane::close);
+        if process.is_loaded() {
+            process.order(&Order::Stop, None);
+            let since = Instant::now();
+            while process.end().is_none() && since.elapsed() < CHORE_TIME {
+                thread::sleep(POLL);
+            }
+        }
+        process.kill(Error::new(ErrorKind::Unavailable, "the plugin has been shut down"));
+        process.timer.stop(true);
+        let others = self.threads.drain(..).filter(|it| it.thread().id() != thread::current().id());
+        others.for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Process {
+    fn new(launch: &Arc<Launch>, socket: UnixStream, is_main: bool) -> Self {
+        Self {
+            id: new_id(),
+            launch: launch.clone(),
+            socket,
+            sending: Mutex::default(),
+            pid: Mutex::default(),
+            started: Instant::now(),
+            has_greeted: AtomicBool::new(false),
+            loaded: OnceLock::new(),
+            end: OnceLock::new(),
+            is_needed: AtomicBool::new(is_main),
+            has_served: AtomicBool::new(false),
+            idle: Mutex::default(),
+            awaited: Mutex::default(),
+            timer: Timer::new("opweave-patrol"),
+        }
+    }
+
+    pub(super) fn is_loaded(&self) -> bool {
+        self.loaded.get().is_some_and(Result::is_ok)
+    }
+
+    /// The error for the calls that it had, once it has ended or is being killed.
+    pub(super) fn end(&self) -> Option<&Error> {
+        self.end.get().map(|(why, _)| why)
+    }
+
+    pub(super) fn ended_at(&self) -> Option<Instant> {
+        self.end.get().map(|&(_, at)| at)
+    }
+
+    /// Kills it, with whatever it has started, and returns the first reason for its end.
+    pub(super) fn kill(&self, why: Error) -> Error {
+        self.note_end(why.clone());
+        self.pid.lock().inspect(|&pid| kill(pid));
+        self.end().cloned().unwrap_or(why)
+    }
+
+    fn note_end(&self, why: Error) {
+        let mut is_news = false;
+        let (why, _) = self.end.get_or_init(|| {
+            is_news = self.is_loaded() && self.is_needed.load(Relaxed);
+            // Before anyone can see the end.
+            self.launch.restarts.fetch_add(is_news.into(), Relaxed);
+            (why, Instant::now())
+        });
+        if is_news {
+            let path = self.launch.path().display();
+            log_safely(|| tracing::warn!("{path}: {why}; it starts again with the next call"));
+        }
+    }
+
+    fn keep(&self, socket: UnixStream, load: &Order) {
+        match self.launch.spawn(socket) {
+            Err(error) => self.note_end(error),
+            Ok(mut child) => {
+                let pid = Pid::from_child(&child);
+                *self.pid.lock() = Some(pid);
+                match self.end() {
+                    Some(_) => kill(pid),
+                    None => self.order(load, None),
+                }
+                let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+                let wait = || rustix::process::waitid(WaitId::Pid(pid), options);
+                // It fails if the program reaps all of its children itself.
+                let is_ours = rustix::io::retry_on_intr(wait).is_ok();
+                self.pid.lock().take().filter(|_| is_ours).inspect(|&pid| kill(pid));
+                self.note_end(ending(child.wait().ok()));
+            }
+        }
+        _ = self.socket.shutdown(Shutdown::Both);
+        drop(mem::take(&mut self.idle.lock().lanes));
+    }
+
+    /// A worker that does not take it is killed.
+    pub(super) fn order(&self, order: &Order, file: Option<&File>) {
+        let _turn = self.sending.lock();
+        let sent = wire::encode(order).map(|order| socket::send(&self.socket, &order, &[], file));
+        match sent {
+            Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {
+                let why = "the plugin's worker process was killed, since it stopped answering";
+                self.kill(Error::new(ErrorKind::Crashed, why));
+            }
+            Err(error) => _ = self.kill(error),
+            Ok(_) => {} // a closed socket is the keeper's to explain
+        }
+    }
+
+    fn watch_memory(self: &Arc<Self>) {
+        let Some(limit) = self.launch.memory_limit.filter(|_| self.end().is_none()) else { return };
+        let process = self.clone();
+        let scheduled = self.timer.schedule(Instant::now() + MEMORY_PERIOD, move || {
+            if process.private_memory().is_some_and(|used| used > limit) {
+                let why = format_args!(
+                    "the plugin's worker process was killed, since it used more memory than \
+                     CUSTOM_OP_MEMORY_LIMIT ({})",
+                    show_size(limit)
+                );
+                process.kill(Error::new(ErrorKind::OutOfMemory, why));
+            }
+            process.watch_memory();
+        });
+        _ = scheduled.map_err(|error| self.kill(error));
+    }
+
+    /// Its resident bytes, without those of files and lanes.
+    fn private_memory(&self) -> Option<usize> {
+        let pid = (*self.pid.lock())?.as_raw_nonzero();
+        let text = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+        let mut pages = text.split(' ').skip(1).map(|number| number.parse::<usize>().ok());
+        let (resident, shared) = (pages.next()??, pages.next()??);
+        Some(resident.saturating_sub(shared) * rustix::param::page_size())
+    }
+
+    /// Lets `work` use a lane in which this thread has the turn. It must leave it so, or else the
+    /// process must have ended.
+    pub(super) fn with_lane<T, E: From<Error>>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Option<Lane>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let lent = self.take_lent();
+        let is_lent = lent.is_some();
+        let lane = lent.map_or_else(|| self.idle_lane(), Ok)?;
+        let (top, mut lane) = (lane.top, Some(lane));
+        let result = work(&mut lane);
+        if let Some(mut lane) = lane {
+            lane.top = top;
+            if is_lent { self.lend(lane) } else { self.put_back(lane) }
+        }
+        result
+    }
+
+    /// Offers a lane to the nested calls that run on this thread, until it is taken back.
+    pub(super) fn lend(&self, lane: Lane) {
+        _ = LENT.try_with(|lent| lent.borrow_mut().push((self.id, lane)));
+    }
+
+    pub(super) fn take_lent(&self) -> Option<Lane> {
+        let take = |lent: &RefCell<Vec<(u64, Lane)>>| {
+            let mut lent = lent.borrow_mut();
+            lent.iter().rposition(|&(id, _)| id == self.id).map(|at| lent.remove(at).1)
+        };
+        LENT.try_with(take).ok()?
+    }
+
+    fn idle_lane(&self) -> Result<Lane> {
+        let mut idle = self.idle.lock();
+        let lane = idle.lanes.pop();
+        idle.unused = idle.unused.min(idle.lanes.len());
+        drop(idle);
+        let open = |lane: &Lane| self.order(&Order::OpenLane, Some(lane.file()));
+        lane.map_or_else(|| Lane::create().inspect(open), Ok)
+    }
+
+    fn put_back(self: &Arc<Self>, lane: Lane) {
+        let mut idle = self.idle.lock();
+        if self.end().is_none() {
+            let is_much = lane.has_grown() || !idle.lanes.is_empty();
+            idle.lanes.push(lane);
+            if is_much && !mem::replace(&mut idle.is_watched, true) {
+                drop(idle);
+                self.launch.reaper.watch(Arc::downgrade(self) as _);
+            }
+        }
+    }
+}
+
+impl Shrink for Process {
+    fn shrink(&self) -> bool {
+        let mut guard = self.idle.lock();
+        let idle = &mut *guard;
+        idle.lanes.drain(..idle.unused.min(idle.lanes.len())).for_each(Lane::close);
+        (idle.unused, idle.is_watched) = (idle.lanes.len(), !idle.lanes.is_empty());
+        idle.is_watched
+    }
+}
+
+/// The worker may have left its group.
+fn kill(pid: Pid) {
+    _ = rustix::process::kill_process_group(pid, Signal::KILL);
+    _ = rustix::process::kill_process(pid, Signal::KILL);
+}
+
+fn ending(status: Option<ExitStatus>) -> Error {
+    let how = match status.map(|status| (status, status.code())) {
+        None => "ended".into(),
+        Some((_, Some(super::worker::CORRUPTED))) => return wire::garbled(),
+        Some((_, Some(code))) => format!("exited with status {code}"),
+        Some((status, None)) => {
+            format!("crashed with {}", status.to_string().replace("signal:", "signal"))
+        }
+    };
+    Error::new(ErrorKind::Crashed, format_args!("the plugin's worker process {how}"))
+}
