@@ -6,11 +6,12 @@
 //! 1. A free permit is *granted* to a parked operation, which then goes to the pool. The operation
 //!    *holds* it from its start to its end, or until its body returns with nested work pending.
 //! 2. A grant is not binding, since the pool may have no thread for it. While that is so, a waiting
-//!    body may start a parked descendant on a permit that nobody holds. An operation that finds no
-//!    permit left when it starts is parked again, at the front.
+//!    body may start a parked descendant on a permit that nobody holds. A nested operation that then
+//!    finds no permit left is parked again, at the front. A top-level one could be passed over like
+//!    that for ever, so it waits on its thread for the next permit, which nothing else may take.
 //! 3. Every limited operation lends one permit, good for any limit, to the work nested in it. A
 //!    waiting body starts a parked descendant on that loan when it has nothing else to run.
-//! 4. Such bodies sleep as *watchers*, and are woken by whatever may enable rule 2 or 3.
+//! 4. Such threads sleep as *watchers*, and are woken by whatever may enable rule 2 or 3.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -47,6 +48,8 @@ struct Limit {
     most: usize,
     held: usize,
     granted: usize,
+    /// How many of the grantees are waiting on their threads.
+    insisting: usize,
     parked: FairQueue,
 }
 
@@ -64,6 +67,11 @@ impl State {
 
     fn limit_of(&mut self, op: &OpRef) -> Option<&mut Limit> {
         self.limits.get_mut(op.group.limit()?)
+    }
+
+    fn stop_watching(&mut self) {
+        let this = thread::current().id();
+        self.watchers.retain(|watcher| watcher.id() != this);
     }
 
     fn wake_watchers(&self) {
@@ -126,13 +134,28 @@ impl Limits {
     #[inline(never)]
     pub(crate) fn start(&self, op: &OpRef) -> bool {
         let mut state = self.state.lock();
-        if permit(op) != Permit::Granted || op.scope.is_cancelled() {
+        if permit(op) != Permit::Granted {
+            return true;
+        }
+        while op.scope.depth == 0
+            && !op.scope.is_cancelled()
+            && let Some(limit) = state.limit_of(op).filter(|limit| limit.held >= limit.most)
+        {
+            limit.insisting += 1;
+            state.watchers.push(thread::current());
+            drop(state);
+            thread::park();
+            state = self.state.lock();
+            state.stop_watching();
+            state.limit_of(op).into_iter().for_each(|limit| limit.insisting -= 1);
+        }
+        if op.scope.is_cancelled() {
             return true;
         }
         state.count_waiting();
         let Some(limit) = state.limit_of(op) else { return true };
         limit.granted -= 1;
-        if limit.held < limit.most {
+        if limit.held + if op.scope.depth == 0 { 0 } else { limit.insisting } < limit.most {
             limit.held += 1;
             set_permit(op, Permit::Held);
             return true;
@@ -183,13 +206,12 @@ impl Limits {
         pool_is_full: impl FnOnce() -> bool,
         sleep: impl FnOnce(),
     ) -> Option<OpRef> {
-        let this = thread::current();
-        self.state.lock().watchers.push(this.clone());
+        self.state.lock().watchers.push(thread::current());
         let taken = self.take(is_descendant, pool_is_full());
         if taken.is_none() {
             sleep();
         }
-        self.state.lock().watchers.retain(|watcher| watcher.id() != this.id());
+        self.state.lock().stop_watching();
         taken
     }
 
@@ -197,7 +219,7 @@ impl Limits {
         let mut state = self.state.lock();
         state.count_waiting();
         state.limits.iter_mut().find_map(|limit| {
-            let is_unheld = pool_is_full && limit.held < limit.most;
+            let is_unheld = pool_is_full && limit.held + limit.insisting < limit.most;
             let can_borrow = |op: &OpRef| op.scope.loan.iter().any(|lent| !lent.load(Relaxed));
             let can_start = |op: &&OpRef| (is_unheld || can_borrow(op)) && is_descendant(op);
             let op = limit.parked.iter().find(can_start)?.clone();
@@ -218,6 +240,7 @@ impl Limits {
         }
         let mut state = self.state.lock();
         state.count_waiting();
+        state.wake_watchers();
         let limits = state.limits.iter_mut();
         limits.flat_map(|limit| limit.parked.extract(|op| op.scope.is_cancelled())).collect()
     }

@@ -57,6 +57,29 @@ fn a_mutated_input_reaches_later_nodes_and_a_constant_outlives_a_restart() {
 }
 
 #[test]
+fn the_shared_memory_that_carried_weights_is_given_back() {
+    isolated(
+        |_| (),
+        |engine| {
+            let graph = Graph::new()
+                .input("x", DType::F32, [1])
+                .constant("weights", Tensor::from(vec![3_f32; 1 << 20]))
+                .node(Node::new("scale", "rogue.Scale").inputs(["x", "weights"]));
+            let predictor = engine.predictor(graph.output("y", "scale")).unwrap();
+            assert_eq!(run(&predictor, 2.0).unwrap(), 6.0);
+            let pid = run(&plain(engine, "rogue.Pid"), 0.0).unwrap();
+            let size = |file: fs::DirEntry| fs::metadata(file.path()).map_or(0, |it| it.len());
+            let is_lane = |file: &fs::DirEntry| {
+                fs::read_link(file.path()).is_ok_and(|it| it.to_string_lossy().contains("lane"))
+            };
+            let lanes =
+                || fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().filter(is_lane);
+            until(|| (1..1 << 20).contains(&lanes().map(size).sum::<u64>()));
+        },
+    );
+}
+
+#[test]
 fn a_worker_cannot_change_an_input_or_a_delivered_output() {
     isolated(
         |_| (),

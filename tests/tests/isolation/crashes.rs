@@ -1,5 +1,6 @@
 //! Who fails when a worker ends.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, thread};
@@ -47,7 +48,50 @@ fn of_the_calls_in_flight_the_pure_ones_are_tried_again() {
                 assert_eq!(innocent.wait().unwrap()["y"], vec![5_f32].into());
             }
             assert_fails(impure.wait(), ErrorKind::Crashed, "SIGABRT");
-            assert_eq!(fs::read(file.path()).unwrap().len(), 4 + 3, "only pure calls run twice");
+            // The guilty call runs a third time if its spare had served another.
+            assert!(matches!(fs::read(file.path()).unwrap().len(), 7 | 8));
+        },
+    );
+}
+
+#[test]
+fn calls_that_were_to_finish_later_share_their_spare() {
+    isolated(
+        |_| (),
+        |engine| {
+            let (pid, later) = (plain(engine, "rogue.Pid"), plain(engine, "rogue.LaterPid"));
+            let first = run(&pid, 0.0).unwrap();
+            let runs: Vec<_> = (0..200).map(|_| crate::start(&later, first)).collect();
+            until(|| {
+                engine
+                    .scheduler()
+                    .snapshot()
+                    .running
+                    .iter()
+                    .filter(|it| it.thread.is_none())
+                    .count()
+                    == 200
+            });
+            kill(first as u32, libc::SIGKILL);
+            let pids = runs
+                .into_iter()
+                .map(|run| run.wait().unwrap()["y"].data::<f32>().unwrap()[0] as u32);
+            assert!(pids.collect::<HashSet<_>>().len() < 50);
+        },
+    );
+}
+
+#[test]
+fn a_spare_that_an_earlier_turn_has_damaged_fails_no_innocent_call() {
+    isolated(
+        |_| (),
+        |engine| {
+            let (pid, once) = (plain(engine, "rogue.Pid"), plain(engine, "rogue.Once"));
+            let first = run(&pid, 0.0).unwrap();
+            let runs: Vec<_> = (0..8).map(|_| crate::start(&once, first)).collect();
+            until(|| engine.scheduler().snapshot().running.len() == 8);
+            kill(first as u32, libc::SIGKILL);
+            runs.into_iter().for_each(|run| drop(run.wait().unwrap()));
         },
     );
 }

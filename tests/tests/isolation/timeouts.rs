@@ -31,6 +31,23 @@ fn a_call_that_times_out_is_cancelled_and_fails_its_run() {
 }
 
 #[test]
+fn the_time_out_of_an_isolated_call_stops_its_nested_calls() {
+    let configure = |config: &mut Config| {
+        impatient(config);
+        config.custom_op_threads = 1;
+    };
+    isolated(configure, |engine| {
+        assert_fails(
+            run(&plain(engine, "rogue.Flood"), 1000.0),
+            ErrorKind::Deadline,
+            "rogue.Flood",
+        );
+        until(|| engine.scheduler().stats().pending == 0);
+        assert_eq!(engine.scheduler().stats().worker_restarts, 0);
+    });
+}
+
+#[test]
 fn in_naive_mode_a_late_call_fails_when_it_returns() {
     let naive = |config: &mut Config| {
         (config.engine_type, config.custom_op_timeout) =

@@ -1,15 +1,19 @@
 //! A run that has been started and not yet waited for.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use opweave_scheduler::{Scope, Var, Wait};
 
 use super::{Owner, Run};
 use crate::base::{Alarm, Error, Result};
 use crate::tensor::Tensors;
+
+/// How long a wait polls before it sleeps: about what sleeping and being woken would cost.
+const PATIENCE: Duration = Duration::from_micros(20);
 
 /// A run that has been started. `.await` it on any async runtime, or [`wait`](Self::wait) for it.
 /// Dropping it cancels the run.
@@ -72,7 +76,14 @@ impl PendingRun {
             result.get().wait()??;
             return run.outputs();
         }
-        pollster::block_on(self)
+        let (mut this, since) = (self, Instant::now());
+        while since.elapsed() < PATIENCE {
+            match Pin::new(&mut this).poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(result) => return result,
+                Poll::Pending => thread::yield_now(),
+            }
+        }
+        pollster::block_on(this)
     }
 
     pub(crate) fn is_nested(&self) -> bool {

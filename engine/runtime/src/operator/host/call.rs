@@ -104,5 +104,9 @@ impl Kernel {
             Box::new((inputs, OnceCell::new()))
         });
         frame.invoke(args.get_or_init(|| frame.args(inputs)));
+        if self.is_limited() && frame.has_started_calls() {
+            // They have given their results, but one that still counts as pending would cost the permit.
+            _ = caller.context.map(|context| context.scope().idle().wait());
+        }
     }
 }

@@ -43,7 +43,7 @@ pub(crate) struct Kernel {
     pub(super) instance: Opaque,
     /// Its operator's share of the custom-op pool, and its limit.
     pub(crate) group: Group,
-    /// For a plugin in this process: the longest that a call may take.
+    /// For a plugin's operator: the longest that a call may take.
     pub(crate) timeout: Option<Duration>,
     /// For each output, unless they go unchecked.
     pub(super) expected: Vec<Expected>,
@@ -84,7 +84,6 @@ impl Kernel {
             let create = || unsafe { to_result(create(raw.context, node, args, &mut instance)) };
             operator.math.limit(predictor.library_threads, create)
         })?;
-        let is_timed_here = operator.info.plugin.is_some() && !operator.is_isolated();
         let kernel = Self {
             name: spec.name.clone(),
             num_outputs: spec.num_outputs,
@@ -92,7 +91,7 @@ impl Kernel {
             raw,
             instance: Opaque(instance),
             group: operator.group.limited_by(resources.limit_of(&operator.info)),
-            timeout: resources.call_timeout.filter(|_| is_timed_here),
+            timeout: resources.call_timeout.filter(|_| operator.info.plugin.is_some()),
             expected: vec![],
             operator,
         };

@@ -48,6 +48,10 @@ impl Frame<'_> {
         self.calls_started.load(Relaxed) > 0
     }
 
+    pub(crate) fn has_ticket(&self, ticket: u64) -> bool {
+        self.state.lock().tickets.contains_key(&ticket)
+    }
+
     /// Lets the nested calls end, so that the next attempt gets the same tickets and seeds.
     pub(crate) fn start_over(&self) {
         let mut state = self.state.lock();

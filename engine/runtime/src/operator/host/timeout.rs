@@ -1,7 +1,6 @@
-//! `CUSTOM_OP_TIMEOUT_MS` for a plugin in this process. Its thread cannot be taken back, so the run is
-//! stopped as at a deadline.
+//! `CUSTOM_OP_TIMEOUT_MS` for what runs in this process: a plugin's call, or those that an isolated one
+//! has nested. Their threads cannot be taken back, so the run is stopped as at a deadline.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Frame;
@@ -23,17 +22,32 @@ pub(super) struct Due {
 impl Frame<'_> {
     #[cold]
     pub(super) fn start_clock(&mut self, timeout: Duration) -> Result<()> {
-        let Some(at) = Instant::now().checked_add(timeout) else { return Ok(()) };
-        let set = |stopper: &Arc<Stopper>| {
-            let (own, operator, node) =
-                (stopper.clone(), self.kernel.operator.clone(), self.kernel.name.clone());
-            stopper.timer.set(at, move || {
-                (own.stop)(Error::timed_out(timeout).arising_in(|| operator.origin(node.as_str())));
-            })
-        };
-        let alarm = self.stopper.as_ref().map(set).transpose()?;
-        self.due = Some(Box::new(Due { at, timeout, alarm }));
+        // A stand-in times each of its attempts itself.
+        let at =
+            Instant::now().checked_add(timeout).filter(|_| !self.kernel.operator.is_isolated());
+        if let Some(at) = at {
+            let alarm = self.stop_run_at(at, timeout, || true)?;
+            self.due = Some(Box::new(Due { at, timeout, alarm }));
+        }
         Ok(())
+    }
+
+    /// Has the run fail with this call's time-out, if the call `is_running` at that moment.
+    pub(crate) fn stop_run_at(
+        &self,
+        at: Instant,
+        timeout: Duration,
+        is_running: impl FnOnce() -> bool + Send + 'static,
+    ) -> Result<Option<Alarm>> {
+        let Some(stopper) = &self.stopper else { return Ok(None) };
+        let (own, origin) =
+            (stopper.clone(), self.kernel.operator.origin(self.kernel.name.as_str()));
+        let ring = move || {
+            if is_running() {
+                (own.stop)(Error::timed_out(timeout).arising_in(|| origin));
+            }
+        };
+        stopper.timer.set(at, ring).map(Some)
     }
 
     /// Fails the call if it has ended too late.

@@ -1,10 +1,12 @@
 //! One call of a stand-in: sending it, serving its nested calls, and trying it again after a crash.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use opweave_abi as abi;
+use parking_lot::Mutex;
 
 use super::lane::Lane;
 use super::new_id;
@@ -15,9 +17,13 @@ use super::proxy::{Callee, supervisor};
 use super::reports::Left;
 use super::supervisor::Setback;
 use super::wire::{self, Input, Nested, Reply, Request, Run};
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Alarm, Error, ErrorKind, Result};
 use crate::operator::host::{self, Frame, Outputs};
 use crate::tensor::{DType, Tensor};
+
+/// How many calls that were to finish later may want a spare at once. With only one, a call that hangs
+/// would hold up the rest, and the spare would be shut down after each.
+const RETRYING_THREADS: usize = 8;
 
 pub(super) fn run(frame: &Frame<'_>, callee: &Callee) -> Result<()> {
     let supervisor = supervisor(&callee.proxy.spec)?;
@@ -32,31 +38,33 @@ pub(super) fn run(frame: &Frame<'_>, callee: &Callee) -> Result<()> {
 }
 
 fn repeat(frame: &Frame<'_>, callee: &Callee) {
-    frame.start_over();
     let alone = supervisor(&callee.proxy.spec).and_then(|supervisor| {
-        supervisor.alone(&|| frame.is_cancelled(), |spare| attempt(frame, callee, spare, false))
+        supervisor.alone(&|| frame.is_cancelled(), |spare| {
+            frame.start_over();
+            attempt(frame, callee, spare, false)
+        })
     });
     frame.adopt(alone.map(Option::unwrap_or_default));
 }
 
 /// Ends the calls that were to finish later in a worker that has gone.
-pub(super) fn end_orphans(orphans: Vec<Left>, end: &Error) {
-    let mut repeatable = vec![];
-    for Left { call, callee, patience } in orphans {
+pub(super) fn end_orphans(orphans: Vec<Left>, process: &Process, end: &Error) {
+    let mut repeatable = VecDeque::new();
+    for Left { call, patience, callee } in orphans {
         let Some(frame) = call.frame() else { continue };
-        let own = patience.lateness().filter(|_| patience.verdict.is_none()).or(patience.verdict);
+        let own = patience.verdict.clone().or_else(|| patience.lateness(process));
         // This stands unless another attempt is made. That could start no nested call, without a body.
         frame.adopt(Err(own.clone().unwrap_or_else(|| end.clone())));
         if own.is_none() && frame.kernel.operator.is_removable() && !frame.has_started_calls() {
-            repeatable.push((call, callee));
+            repeatable.push_back((callee, call));
         }
     }
-    if !repeatable.is_empty() {
-        // Whoever restarts the worker joins this thread, and must not wait for these.
+    // Whoever restarts the worker joins this thread, and must not wait for these.
+    let (count, queue) = (repeatable.len(), Arc::new(Mutex::new(repeatable)));
+    for queue in std::iter::repeat_n(queue, count.min(RETRYING_THREADS)) {
         _ = thread::Builder::new().name("opweave-retry".into()).spawn(move || {
-            for (call, callee) in repeatable {
-                call.frame().inspect(|frame| repeat(frame, &callee));
-                drop(callee);
+            for orphan in std::iter::from_fn(|| queue.lock().pop_front()) {
+                orphan.1.frame().inspect(|frame| repeat(frame, &orphan.0));
             }
         });
     }
@@ -79,7 +87,8 @@ fn attempt(
     for is_last in [false, true] {
         let id = new_id();
         let patience = Patience::new(&frame.kernel.name, id, process.launch.timeout);
-        let mut attempt = Attempt { frame, callee, process, id, patience, nested_crash: None };
+        let mut attempt =
+            Attempt { frame, callee, process, id, patience, nested_crash: None, alarm: None };
         let finishes_later = frame.kernel.operator.finishes_later;
         if finishes_later {
             process.expect(id);
@@ -96,7 +105,7 @@ fn attempt(
             process.forget(id);
         }
         match result {
-            None => callee.proxy.create_in(process)?,
+            None => callee.proxy.create_in(process, &|| frame.is_cancelled())?,
             Some(result) => return attempt.judge(result),
         }
     }
@@ -117,6 +126,8 @@ struct Attempt<'a> {
     patience: Patience,
     /// The error of a nested call that has crashed.
     nested_crash: Option<Error>,
+    /// Stops its nested calls when it times out.
+    alarm: Option<Alarm>,
 }
 
 impl Attempt<'_> {
@@ -129,7 +140,9 @@ impl Attempt<'_> {
             // Trying it again would crash again, at every level of the nesting.
             (Err(Setback::Lost(_)), Some(cause)) => Err(cause.into()),
             (result, _) if self.patience.verdict.is_some() => result,
-            (result, _) => self.patience.lateness().map_or(result, |late| Err(late.into())),
+            (result, _) => {
+                self.patience.lateness(self.process).map_or(result, |late| Err(late.into()))
+            }
         }
     }
 
@@ -153,12 +166,16 @@ impl Attempt<'_> {
                 Reply::Returned => return Ok(Answer::Returned),
                 Reply::NoKernel => return Ok(Answer::NoKernel),
                 Reply::Start(nested) => {
-                    let nested = self.unpack(nested, lane);
+                    let nested = self.allow_nested().and_then(|()| self.unpack(nested, lane));
                     let ticket = self.lending(held, || frame.start_nested(nested?));
                     Request::Started(ticket.map_err(Into::into))
                 }
                 Reply::Wait(ticket) => {
+                    let is_open = frame.has_ticket(ticket);
                     let outputs = self.lending(held, || frame.wait_for_nested(ticket));
+                    if is_open {
+                        self.patience.excuse();
+                    }
                     let lane = held.as_mut().ok_or_else(|| process.lose(wire::garbled()))?;
                     Request::Ended(outputs.and_then(|it| pack_all(&it, lane)).map_err(Into::into))
                 }
@@ -166,6 +183,21 @@ impl Attempt<'_> {
             };
             self.patience.check(process, frame.is_cancelled());
         }
+    }
+
+    /// A call that has been told to stop may start no more nested ones, so its waits for them end.
+    fn allow_nested(&mut self) -> Result<()> {
+        if let Some(late) = self.patience.lateness(self.process) {
+            return Err(late);
+        } else if self.frame.is_cancelled() {
+            return Err(Error::cancelled());
+        }
+        if let Some((at, timeout)) = self.patience.due().filter(|_| self.alarm.is_none()) {
+            let process = Arc::downgrade(self.process);
+            let is_running = move || process.upgrade().is_some_and(|it| it.end().is_none());
+            self.alarm = self.frame.stop_run_at(at, timeout, is_running)?;
+        }
+        Ok(())
     }
 
     #[inline(never)]

@@ -30,6 +30,7 @@ const ALIGNMENT: usize = 64;
 const FIRST_TURN: u32 = 0x6f77_0001;
 /// How long a side polls before it sleeps: about what sleeping and being woken would cost.
 const PATIENCE: Duration = Duration::from_micros(50);
+const LIFE_IF_GROWN: Duration = Duration::from_secs(10);
 
 #[repr(C)]
 struct Header {
@@ -57,6 +58,8 @@ pub(super) struct Lane {
     turn: u32,
     /// Where the free part of the stack begins.
     pub(super) top: usize,
+    /// For one that has grown: when the host replaces it, to give that memory back.
+    expires: Option<Instant>,
     /// The host's copy of a message, or the worker's.
     message: Vec<u8>,
 }
@@ -84,8 +87,9 @@ impl Lane {
     }
 
     fn over(file: File, side: Side) -> io::Result<Self> {
-        let (map, (outgrown, message)) = (Arc::new(MmapRaw::map_raw(&file)?), Default::default());
-        Ok(Self { file, map, outgrown, side, turn: FIRST_TURN, top: ALIGNMENT, message })
+        let (map, (outgrown, expires, message)) =
+            (Arc::new(MmapRaw::map_raw(&file)?), Default::default());
+        Ok(Self { file, map, outgrown, side, turn: FIRST_TURN, top: ALIGNMENT, expires, message })
     }
 
     pub(super) fn file(&self) -> &File {
@@ -93,7 +97,15 @@ impl Lane {
     }
 
     pub(super) fn has_grown(&self) -> bool {
-        self.map.len() > FIRST_SIZE
+        self.expires.is_some()
+    }
+
+    pub(super) fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|at| Instant::now() >= at)
+    }
+
+    pub(super) fn expire_if_grown(&mut self) {
+        self.expires = self.expires.map(|_| Instant::now());
     }
 
     fn header(&self) -> &Header {
@@ -203,6 +215,7 @@ impl Lane {
         if end > self.map.len() {
             let map = MmapRaw::map_raw(&self.file).ok().filter(|map| map.len() >= end);
             let old = std::mem::replace(&mut self.map, Arc::new(map.ok_or_else(garbled)?));
+            self.expires.get_or_insert_with(|| Instant::now() + LIFE_IF_GROWN);
             self.outgrown.push(old);
             self.outgrown.retain(|map| Arc::strong_count(map) > 1);
         }

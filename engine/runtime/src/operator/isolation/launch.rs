@@ -21,8 +21,9 @@ use crate::tensor::memory::Pool;
 
 /// The last argument of a worker.
 const FLAG: &str = "--opweave-worker";
-/// Loading a plugin and creating a kernel get this long, however short a call's time-out is.
-const LEAST_SETUP_TIME: Duration = Duration::from_secs(60);
+/// How long a plugin gets for what is no call, such as loading or freeing, however short a call's
+/// time-out is.
+pub(super) const SETUP_TIME: Duration = Duration::from_secs(60);
 
 static DEFAULT_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 
@@ -95,7 +96,7 @@ impl Launch {
     }
 
     pub(super) fn setup_time(&self) -> Option<Duration> {
-        self.timeout.map(|timeout| timeout.max(LEAST_SETUP_TIME))
+        self.timeout.map(|timeout| timeout.max(SETUP_TIME))
     }
 
     /// What to tell a new worker. Every worker gets the code that was first read, so if the file may

@@ -12,7 +12,9 @@
 
 mod call;
 mod description;
+mod exchange;
 mod lane;
+mod lanes;
 mod launch;
 mod pack;
 mod patience;

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use opweave_scheduler::Name;
 
+use super::launch::SETUP_TIME;
 use super::process::Process;
 use super::wire::Order;
 use crate::base::{Error, ErrorKind};
@@ -17,7 +18,7 @@ const GRACE_IF_CANCELLED: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub(super) struct Patience {
     node: Name,
-    /// The call's number, or 0 for a request that cannot be cancelled.
+    /// The call's number, or 0 for a request that the plugin cannot be asked to give up.
     call: u64,
     since: Instant,
     timeout: Option<Duration>,
@@ -46,8 +47,19 @@ impl Patience {
     }
 
     /// The error of a call that has taken too long, however it has ended.
-    pub(super) fn lateness(&self) -> Option<Error> {
-        self.timeout.filter(|&timeout| self.since.elapsed() >= timeout).map(Error::timed_out)
+    pub(super) fn lateness(&self, process: &Process) -> Option<Error> {
+        let (due, timeout) = self.due()?;
+        (process.ended_at().unwrap_or_else(Instant::now) >= due).then(|| Error::timed_out(timeout))
+    }
+
+    /// When the time-out passes, and how long that is.
+    pub(super) fn due(&self) -> Option<(Instant, Duration)> {
+        Some((self.since.checked_add(self.timeout?)?, self.timeout?))
+    }
+
+    /// Starts the graces anew, after the worker has had to wait for the host.
+    pub(super) fn excuse(&mut self) {
+        (self.cancelled_at, self.timed_out_at) = (None, None);
     }
 
     pub(super) fn check(&mut self, process: &Process, is_cancelled: bool) {
@@ -56,15 +68,16 @@ impl Patience {
 
     /// Cancels the call if it is time to, and returns a reason if the worker must be killed.
     pub(super) fn judge(&mut self, process: &Process, is_cancelled: bool) -> Option<Error> {
-        let (now, lateness) = (Instant::now(), self.lateness());
+        let (now, lateness) = (Instant::now(), self.lateness(process));
         if !is_cancelled && lateness.is_none() || process.end().is_some() {
             return None;
         }
         process.order(&Order::Cancel(self.call), None);
         let has_passed = |since: &mut Option<_>, grace| now - *since.get_or_insert(now) >= grace;
+        let if_cancelled = if self.call == 0 { SETUP_TIME } else { GRACE_IF_CANCELLED };
         let (own, what) = match lateness {
             Some(late) if has_passed(&mut self.timed_out_at, GRACE) => (late, "its time-out"),
-            _ if is_cancelled && has_passed(&mut self.cancelled_at, GRACE_IF_CANCELLED) => {
+            _ if is_cancelled && has_passed(&mut self.cancelled_at, if_cancelled) => {
                 (Error::cancelled(), "a cancellation")
             }
             _ => return None,

@@ -3,7 +3,6 @@
 //! Two threads belong to it. The *keeper* starts it and waits for it to exit, so the system can end
 //! the worker with that thread, and so with the host. The *listener* reads its [reports](super::reports).
 
-use std::cell::RefCell;
 use std::fs::{self, File};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -18,25 +17,19 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use super::description::Description;
-use super::lane::Lane;
-use super::launch::Launch;
+use super::lanes::Idle;
+use super::launch::{Launch, SETUP_TIME};
 use super::reports::Awaited;
 use super::wire::{self, Order};
 use super::{new_id, socket};
 use crate::base::config::show_size;
-use crate::base::{Error, ErrorKind, Result, Shrink, Timer, log_safely};
+use crate::base::{Error, ErrorKind, Result, Timer, log_safely};
 
-/// How long a worker may take to read an order, to free something, and to shut its plugin down.
+/// How long a worker may take to read an order, and to exit once its socket is closed.
 pub(super) const CHORE_TIME: Duration = Duration::from_secs(5);
 /// How often a thread looks whether a worker has got somewhere, in the rare waits that have no lane.
 pub(super) const POLL: Duration = Duration::from_micros(300);
 const MEMORY_PERIOD: Duration = Duration::from_millis(20);
-
-thread_local! {
-    /// The lanes in which this thread is serving a nested call, with their processes. Their threads in
-    /// the worker are waiting, and so can run that call too.
-    static LENT: RefCell<Vec<(u64, Lane)>> = const { RefCell::new(Vec::new()) };
-}
 
 pub(super) struct Process {
     pub(super) id: u64,
@@ -54,18 +47,9 @@ pub(super) struct Process {
     /// Whether its end counts as a restart: it is a plugin's main worker, and is not being stopped.
     is_needed: AtomicBool,
     pub(super) has_served: AtomicBool,
-    idle: Mutex<Idle>,
+    pub(super) idle: Mutex<Idle>,
     pub(super) awaited: Mutex<Awaited>,
     pub(super) timer: Timer,
-}
-
-#[derive(Default)]
-struct Idle {
-    /// The last is used first.
-    lanes: Vec<Lane>,
-    /// How many of them, from the first, have not been used since the last [`Shrink::shrink`].
-    unused: usize,
-    is_watched: bool,
 }
 
 /// Owns a process. Dropping it ends that, and joins its threads.
@@ -106,11 +90,11 @@ impl Drop for Worker {
             return mem::forget((process.clone(), mem::take(&mut self.threads)));
         }
         process.is_needed.store(false, Relaxed);
-        mem::take(&mut process.idle.lock().lanes).into_iter().for_each(Lane::close);
+        process.close_idle_lanes();
         if process.is_loaded() {
             process.order(&Order::Stop, None);
             let since = Instant::now();
-            while process.end().is_none() && since.elapsed() < CHORE_TIME {
+            while process.end().is_none() && since.elapsed() < SETUP_TIME {
                 thread::sleep(POLL);
             }
         }
@@ -194,7 +178,7 @@ impl Process {
             }
         }
         _ = self.socket.shutdown(Shutdown::Both);
-        drop(mem::take(&mut self.idle.lock().lanes));
+        self.close_idle_lanes();
     }
 
     /// A worker that does not take it is killed.
@@ -235,68 +219,6 @@ impl Process {
         let mut pages = text.split(' ').skip(1).map(|number| number.parse::<usize>().ok());
         let (resident, shared) = (pages.next()??, pages.next()??);
         Some(resident.saturating_sub(shared) * rustix::param::page_size())
-    }
-
-    /// Lets `work` use a lane in which this thread has the turn. It must leave it so, or else the
-    /// process must have ended.
-    pub(super) fn with_lane<T, E: From<Error>>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&mut Option<Lane>) -> Result<T, E>,
-    ) -> Result<T, E> {
-        let lent = self.take_lent();
-        let is_lent = lent.is_some();
-        let lane = lent.map_or_else(|| self.idle_lane(), Ok)?;
-        let (top, mut lane) = (lane.top, Some(lane));
-        let result = work(&mut lane);
-        if let Some(mut lane) = lane {
-            lane.top = top;
-            if is_lent { self.lend(lane) } else { self.put_back(lane) }
-        }
-        result
-    }
-
-    /// Offers a lane to the nested calls that run on this thread, until it is taken back.
-    pub(super) fn lend(&self, lane: Lane) {
-        _ = LENT.try_with(|lent| lent.borrow_mut().push((self.id, lane)));
-    }
-
-    pub(super) fn take_lent(&self) -> Option<Lane> {
-        let take = |lent: &RefCell<Vec<(u64, Lane)>>| {
-            let mut lent = lent.borrow_mut();
-            lent.iter().rposition(|&(id, _)| id == self.id).map(|at| lent.remove(at).1)
-        };
-        LENT.try_with(take).ok()?
-    }
-
-    fn idle_lane(&self) -> Result<Lane> {
-        let mut idle = self.idle.lock();
-        let lane = idle.lanes.pop();
-        idle.unused = idle.unused.min(idle.lanes.len());
-        drop(idle);
-        let open = |lane: &Lane| self.order(&Order::OpenLane, Some(lane.file()));
-        lane.map_or_else(|| Lane::create().inspect(open), Ok)
-    }
-
-    fn put_back(self: &Arc<Self>, lane: Lane) {
-        let mut idle = self.idle.lock();
-        if self.end().is_none() {
-            let is_much = lane.has_grown() || !idle.lanes.is_empty();
-            idle.lanes.push(lane);
-            if is_much && !mem::replace(&mut idle.is_watched, true) {
-                drop(idle);
-                self.launch.reaper.watch(Arc::downgrade(self) as _);
-            }
-        }
-    }
-}
-
-impl Shrink for Process {
-    fn shrink(&self) -> bool {
-        let mut guard = self.idle.lock();
-        let idle = &mut *guard;
-        idle.lanes.drain(..idle.unused.min(idle.lanes.len())).for_each(Lane::close);
-        (idle.unused, idle.is_watched) = (idle.lanes.len(), !idle.lanes.is_empty());
-        idle.is_watched
     }
 }
 

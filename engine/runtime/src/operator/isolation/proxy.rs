@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use opweave_abi as abi;
-use opweave_scheduler::Name;
 use parking_lot::Mutex;
 
 use super::lane::Lane;
+use super::launch::SETUP_TIME;
 use super::pack::{PackedAttr, PackedKnown, map_present};
 use super::patience::Patience;
-use super::process::{CHORE_TIME, Process};
-use super::supervisor::{IsCancelled, Setback};
+use super::process::Process;
+use super::supervisor::{IsCancelled, Setback, pause_unless};
 use super::wire::{self, Node, Reply, Request};
 use super::{Supervisor, call, new_id};
 use crate::base::{Error, Result};
@@ -83,18 +83,26 @@ pub(crate) fn create(
         threads: [predictor.threads, predictor.library_threads],
         created_in: Mutex::new(0),
     };
-    supervisor(spec)?.attempt(|process| proxy.create_in(process))?;
+    supervisor(spec)?.attempt(|process| proxy.create_in(process, &|| false))?;
     Ok(Box::into_raw(Box::new(Arc::new(proxy))).cast())
 }
 
 impl Proxy {
-    /// It is not cancelled with a run, or short deadlines would never let it finish.
-    pub(super) fn create_in(&self, process: &Arc<Process>) -> Result<(), Setback> {
-        let mut created_in = self.created_in.lock();
+    pub(super) fn create_in(
+        &self,
+        process: &Arc<Process>,
+        is_cancelled: IsCancelled<'_>,
+    ) -> Result<(), Setback> {
+        let mut created_in = loop {
+            match self.created_in.try_lock() {
+                Some(turn) => break turn,
+                None => pause_unless(is_cancelled)?,
+            }
+        };
         if *created_in != process.id {
             let inputs: Vec<_> = self.inputs.iter().map(Option::as_ref).collect();
             let request = |node| Request::Create(node, self.id, self.threads);
-            match ask_about(&self.spec, &inputs, process, request)? {
+            match ask_about(&self.spec, &inputs, process, is_cancelled, request)? {
                 Reply::Done(_) => *created_in = process.id,
                 other => return Err(process.unexpected(other)),
             }
@@ -107,7 +115,8 @@ impl Proxy {
         let Some(process) = supervisor(&self.spec).ok().and_then(Supervisor::running) else {
             return;
         };
-        _ = ask(&process, &self.spec.name, Some(CHORE_TIME), |_| Ok(Request::Free(id)));
+        let patience = Patience::new(&self.spec.name, 0, Some(SETUP_TIME));
+        _ = ask(&process, patience, &|| false, |_| Ok(Request::Free(id)));
     }
 }
 
@@ -115,9 +124,10 @@ fn ask_about(
     spec: &NodeSpec,
     inputs: &[Option<&Known>],
     process: &Arc<Process>,
+    is_cancelled: IsCancelled<'_>,
     request: impl FnOnce(Node) -> Request,
 ) -> Result<Reply, Setback> {
-    ask(process, &spec.name, process.launch.setup_time(), |lane| {
+    ask(process, Patience::new(&spec.name, 0, process.launch.setup_time()), is_cancelled, |lane| {
         Ok(request(Node {
             operator: (spec.operator.name.to_string(), spec.operator.info.first_opset),
             name: spec.name.to_string(),
@@ -132,64 +142,16 @@ fn ask_about(
 /// Makes a request whose reply has no elements.
 fn ask(
     process: &Arc<Process>,
-    node: &Name,
-    timeout: Option<std::time::Duration>,
+    mut patience: Patience,
+    is_cancelled: IsCancelled<'_>,
     request: impl FnOnce(&mut Lane) -> Result<Request>,
 ) -> Result<Reply, Setback> {
     process.with_lane(|lane| {
         let lane = lane.as_mut().ok_or_else(wire::garbled)?;
         let request = request(lane)?;
-        process.exchange(lane, &request, &mut Patience::new(node, 0, timeout), &|| false)
+        lane.expire_if_grown(); // by weights, whose room no call will need
+        process.exchange(lane, &request, &mut patience, is_cancelled)
     })
-}
-
-impl Process {
-    /// Passes the turn in a lane, and waits until it comes back.
-    pub(super) fn exchange(
-        &self,
-        lane: &mut Lane,
-        request: &Request,
-        patience: &mut Patience,
-        is_cancelled: IsCancelled<'_>,
-    ) -> Result<Reply, Setback> {
-        self.check_is_alive(patience)?;
-        lane.check().map_err(|error| self.lose(error))?;
-        lane.send(request).map_err(|error| self.lose_if_garbled(error))?;
-        if !lane.spin() {
-            while !lane.sleep(Some(patience.slice())) {
-                patience.check(self, is_cancelled());
-                self.check_is_alive(patience)?;
-                lane.wake();
-            }
-        }
-        lane.receive().and_then(|it| it.ok_or_else(wire::garbled)).map_err(|error| self.lose(error))
-    }
-
-    pub(super) fn check_is_alive(&self, patience: &Patience) -> Result<(), Setback> {
-        match (self.end(), &patience.verdict) {
-            (None, _) => Ok(()),
-            (Some(_), Some(own)) => Err(own.clone().into()),
-            (Some(end), None) => {
-                Err(patience.lateness().map_or_else(|| Setback::Lost(end.clone()), Into::into))
-            }
-        }
-    }
-
-    pub(super) fn lose(&self, why: Error) -> Setback {
-        Setback::Lost(self.kill(why))
-    }
-
-    pub(super) fn lose_if_garbled(&self, error: Error) -> Setback {
-        if error.kind() == wire::garbled().kind() { self.lose(error) } else { error.into() }
-    }
-
-    /// For a reply that is not the hoped-for one.
-    pub(super) fn unexpected(&self, reply: Reply) -> Setback {
-        match reply {
-            Reply::Failed(failure) => Error::from(failure).into(),
-            _ => self.lose(wire::garbled()),
-        }
-    }
 }
 
 pub(super) unsafe extern "C" fn infer(
@@ -201,7 +163,7 @@ pub(super) unsafe extern "C" fn infer(
     let Planning { spec, inputs, outputs, .. } = unsafe { &mut *node.cast::<Planning<'_>>() };
     serve(|| {
         let inferred = supervisor(spec)?.attempt(|process| {
-            match ask_about(spec, inputs, process, Request::Infer)? {
+            match ask_about(spec, inputs, process, &|| false, Request::Infer)? {
                 Reply::Inferred(inferred) => Ok(inferred),
                 other => Err(process.unexpected(other)),
             }

@@ -84,7 +84,7 @@ impl Process {
             let mut due = vec![];
             for (&id, Left { call, patience, .. }) in &awaited.left {
                 let is_cancelled = call.frame().is_some_and(|frame| frame.is_cancelled());
-                if is_cancelled || patience.lateness().is_some() {
+                if is_cancelled || patience.lateness(&process).is_some() {
                     due.push((id, patience.clone(), is_cancelled));
                 }
             }
@@ -120,11 +120,11 @@ impl Process {
         awaited.is_closed = true;
         let orphans: Vec<_> = mem::take(&mut awaited.left).into_values().collect();
         drop(awaited);
-        super::call::end_orphans(orphans, &end);
+        super::call::end_orphans(orphans, self, &end);
     }
 
     fn read_reports(&self, mut copy: Option<HiddenCopy>) -> Result<()> {
-        let receive = || socket::receive(&self.socket, Some(&self.launch.pool));
+        let receive = || socket::receive(&self.socket);
         match receive().map(|packet| packet.map(|it| String::from_utf8(it.message))) {
             Ok(None) => return Ok(()),
             Ok(Some(Ok(greeting))) if greeting == GREETING => self.has_greeted.store(true, Relaxed),
@@ -152,9 +152,9 @@ impl Process {
     fn finish(&self, id: u64, result: Result<Outputs>) {
         self.has_served.store(true, Relaxed);
         let mut awaited = self.awaited.lock();
-        if let Some(Left { call, patience, .. }) = awaited.left.remove(&id) {
-            drop(awaited);
-            let result = patience.lateness().map_or(result, Err);
+        if let Some(Left { call, patience, callee }) = awaited.left.remove(&id) {
+            drop((awaited, callee)); // before the run can return, so that it leaves nothing behind
+            let result = patience.lateness(self).map_or(result, Err);
             if let Some(frame) = call.frame() {
                 frame.adopt(result);
             }

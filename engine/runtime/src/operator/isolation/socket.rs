@@ -15,7 +15,6 @@ use rustix::net::{
 
 use super::wire;
 use crate::base::Result;
-use crate::tensor::memory::{Pool, Reservation};
 
 const HEAD: usize = 16;
 
@@ -48,11 +47,10 @@ pub(super) struct Packet {
     pub(super) message: Vec<u8>,
     pub(super) elements: Vec<u8>,
     pub(super) file: Option<File>,
-    _counted: Option<Reservation>,
 }
 
-/// Returns `None` once the other side has gone. The elements count against the limit of a `pool`.
-pub(super) fn receive(mut socket: &UnixStream, pool: Option<&Pool>) -> Result<Option<Packet>> {
+/// Returns `None` once the other side has gone. Memory is taken only for bytes that do arrive.
+pub(super) fn receive(mut socket: &UnixStream) -> Result<Option<Packet>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let (mut head, mut files) = ([0; HEAD], RecvAncillaryBuffer::new(&mut space));
     let first = retry_on_intr(|| {
@@ -68,15 +66,9 @@ pub(super) fn receive(mut socket: &UnixStream, pool: Option<&Pool>) -> Result<Op
     });
     let lengths = [0, 1].map(|at| u64::from_le_bytes(head.as_chunks().0[at]) as usize);
     wire::check_length(lengths[0]).map_err(|_| wire::garbled())?;
-    let _counted = pool.map(|pool| pool.reserve(lengths[1])).transpose()?;
     let [message, elements] = lengths.map(|len| {
         let mut bytes = Vec::new();
         (socket.take(len as u64).read_to_end(&mut bytes).ok()? == len).then_some(bytes)
     });
-    Ok(message.zip(elements).map(|(message, elements)| Packet {
-        message,
-        elements,
-        file,
-        _counted,
-    }))
+    Ok(message.zip(elements).map(|(message, elements)| Packet { message, elements, file }))
 }

@@ -127,44 +127,56 @@ impl Supervisor {
     pub(super) fn alone<T>(
         &self,
         is_cancelled: IsCancelled<'_>,
-        attempt: impl FnOnce(&Arc<Process>) -> Result<T, Setback>,
+        attempt: impl Fn(&Arc<Process>) -> Result<T, Setback>,
     ) -> Result<T> {
         self.spares.lock().callers += 1;
-        let (result, mut unwanted) = match self.take_spare(is_cancelled) {
-            Err(error) => (Err(error), vec![]),
-            Ok(spare) => {
-                let loaded = wait_until_loaded(&spare.process, is_cancelled);
-                self.spares.lock().since = Some(Instant::now());
-                let result = loaded.and_then(|()| attempt(&spare.process));
-                let mut spares = self.spares.lock();
-                spares.busy -= 1;
-                spares.idle.push(spare);
-                let ended = spares.idle.extract_if(.., |spare| spare.process.end().is_some());
-                (result.map_err(Error::from), ended.collect())
-            }
+        let turn = |must_be_new| {
+            let (spare, is_new) = self.take_spare(must_be_new, is_cancelled)?;
+            let loaded = wait_until_loaded(&spare.process, is_cancelled);
+            self.spares.lock().since = Some(Instant::now());
+            let result = loaded.and_then(|()| attempt(&spare.process));
+            let mut spares = self.spares.lock();
+            spares.busy -= 1;
+            spares.idle.push(spare);
+            let ended: Vec<_> =
+                spares.idle.extract_if(.., |it| it.process.end().is_some()).collect();
+            drop((spares, ended));
+            result.map_err(|setback| if is_new { Setback::Failed(setback.into()) } else { setback })
+        };
+        let result = match turn(false) {
+            // An earlier turn may have damaged it.
+            Err(Setback::Lost(_)) => turn(true),
+            result => result,
         };
         let mut spares = self.spares.lock();
         spares.callers -= 1;
-        if spares.callers == 0 {
-            unwanted.append(&mut spares.idle);
-        }
-        drop(spares);
-        result
+        let unwanted = (spares.callers == 0).then(|| std::mem::take(&mut spares.idle));
+        drop((spares, unwanted));
+        Ok(result?)
     }
 
-    fn take_spare(&self, is_cancelled: IsCancelled<'_>) -> Result<Worker> {
-        loop {
+    /// Also returns whether it is new.
+    fn take_spare(
+        &self,
+        must_be_new: bool,
+        is_cancelled: IsCancelled<'_>,
+    ) -> Result<(Worker, bool)> {
+        while !is_cancelled() {
             let mut spares = self.spares.lock();
             let is_stuck = spares.since.is_some_and(|since| since.elapsed() >= LONGEST_TURN);
             if !spares.idle.is_empty() || spares.busy == 0 || is_stuck {
-                let start = || Worker::start(&self.launch, false);
-                let spare = spares.idle.pop().map_or_else(start, Ok)?;
+                let new = (must_be_new || spares.idle.is_empty())
+                    .then(|| Worker::start(&self.launch, false));
+                let (new, used) = (new.transpose()?, spares.idle.pop());
                 (spares.busy, spares.since) = (spares.busy + 1, None);
-                return Ok(spare);
+                drop(spares);
+                let spare = new.map(|new| (new, true)).or(used.map(|used| (used, false)));
+                return spare.ok_or_else(super::wire::garbled);
             }
             drop(spares);
-            pause_unless(is_cancelled)?;
+            thread::sleep(POLL);
         }
+        Err(Error::cancelled())
     }
 }
 
@@ -193,7 +205,7 @@ fn wait_until_loaded(process: &Process, is_cancelled: IsCancelled<'_>) -> Result
     Ok(())
 }
 
-fn pause_unless(is_cancelled: IsCancelled<'_>) -> Result<()> {
+pub(super) fn pause_unless(is_cancelled: IsCancelled<'_>) -> Result<()> {
     thread::sleep(POLL);
     if is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
 }

@@ -96,7 +96,7 @@ impl Link {
     }
 
     fn next_order(&self) -> (Order, Option<File>) {
-        let Ok(Some(packet)) = socket::receive(&self.socket, None) else { quit(1) };
+        let Ok(Some(packet)) = socket::receive(&self.socket) else { quit(1) };
         (wire::decode(&packet.message).unwrap_or_else(|_| quit(1)), packet.file)
     }
 }
