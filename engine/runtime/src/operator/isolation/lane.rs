@@ -28,8 +28,9 @@ const FIRST_SIZE: usize = 64 << 10;
 const ALIGNMENT: usize = 64;
 /// A count that memory is unlikely to be overwritten with.
 const FIRST_TURN: u32 = 0x6f77_0001;
-/// How long a side polls before it sleeps: about what sleeping and being woken would cost.
-const PATIENCE: Duration = Duration::from_micros(50);
+/// How long each side polls before it sleeps: about what sleeping and being woken would cost. The host
+/// may also have to wait for the worker to wake.
+const PATIENCE: [Duration; 2] = [Duration::from_micros(150), Duration::from_micros(50)];
 const LIFE_IF_GROWN: Duration = Duration::from_secs(10);
 
 #[repr(C)]
@@ -151,7 +152,7 @@ impl Lane {
                 }
                 hint::spin_loop();
             }
-            if start.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
+            if start.get_or_insert_with(Instant::now).elapsed() >= PATIENCE[self.side as usize] {
                 return false;
             }
             thread::yield_now(); // the other side may need this core
