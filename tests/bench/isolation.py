@@ -1,4 +1,4 @@
-"""Times calls of a plugin in a worker process, beside the same calls in-process and through a pipe."""
+"""Times calls of an isolated plugin, beside the same calls in-process and through a pipe."""
 
 import argparse
 import multiprocessing
@@ -29,7 +29,14 @@ def echo(pipe: Connection) -> None:
         pipe.send(pipe.recv())
 
 
-def copy_twice(x: NDArray[np.float32], there: NDArray[np.float32], back: NDArray[np.float32]) -> None:
+def round_trip(pipe: Connection, value: object) -> None:
+    pipe.send(value)
+    pipe.recv()
+
+
+def copy_twice(
+    x: NDArray[np.float32], there: NDArray[np.float32], back: NDArray[np.float32]
+) -> None:
     np.copyto(there, x)
     np.copyto(back, there)
 
@@ -63,7 +70,7 @@ def calls(timer: str, folder: Path, rounds: int) -> None:
     ]:
         x, runs = np.arange(count, dtype=np.float32), 2000 if count == SMALL else 20
         copies = partial(copy_twice, x, np.ones_like(x), np.ones_like(x))
-        piped = partial(lambda x: (ours.send(x), ours.recv()), x)
+        piped = partial(round_trip, ours, x)
         graph = folder / "graph.toml"
         graph.write_text(PIPELINE.format(operator))
         with both_ways(timer, graph, {"x": x}, plugin) as children:

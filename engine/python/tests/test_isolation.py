@@ -1,4 +1,4 @@
-"""Plugins in worker processes. An engine has a plugin in one way only, so each test is a program."""
+"""Plugins in worker processes. An engine has a plugin in one way, so each test is a program."""
 
 import subprocess
 import sys

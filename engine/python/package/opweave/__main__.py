@@ -11,4 +11,6 @@ if __name__ == "__main__":
     if not __package__:
         sys.path.insert(0, os.path.dirname(__file__))
     if not import_module("opweave._opweave" if __package__ else "_opweave").serve_if_worker():
-        sys.exit("python -m opweave is the worker process of isolated plugins; the engine starts it")
+        sys.exit(
+            "python -m opweave is the worker process of isolated plugins; the engine starts it"
+        )
