@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
-use std::hash::{BuildHasher, DefaultHasher, Hasher, RandomState};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{Read, Write};
 use std::mem::ManuallyDrop;
 use std::os::unix::fs::MetadataExt;
@@ -85,9 +85,7 @@ impl LibraryFile {
     }
 
     pub(super) fn fingerprint(&self) -> Fingerprint {
-        let mut hasher = DefaultHasher::new();
-        hasher.write(&self.bytes);
-        (self.bytes.len(), hasher.finish())
+        (self.bytes.len(), xxhash_rust::xxh64::xxh64(&self.bytes, 0))
     }
 
     /// Fails unless its path still names what was read.
