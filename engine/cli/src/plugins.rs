@@ -36,19 +36,20 @@ impl FromArgMatches for Plugins {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let Flags { paths, options, .. } = Flags::from_arg_matches(matches)?;
         let places = |flag| matches.indices_of(flag).into_iter().flatten();
-        let owner = |flag: &str, place: usize| {
+        let owner = |flag: &str, place: usize, advice: &str| {
             places("paths").filter(|&path| path < place).count().checked_sub(1).ok_or_else(|| {
-                let why = format!("{flag} must come after the --plugin that it is for");
+                let why = format!("{flag} must come after the --plugin that it is for{advice}");
                 clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, why)
             })
         };
         let mut plugins: Vec<_> =
             paths.into_iter().map(|it| (it, LoadOptions::default())).collect();
         for (option, place) in options.into_iter().zip(places("options")) {
-            plugins[owner("--option", place)?].1.options.push(option);
+            plugins[owner("--option", place, "")?].1.options.push(option);
         }
         for place in places("isolate") {
-            plugins[owner("--isolate", place)?].1.isolated = Some(true);
+            let advice = "; CUSTOM_OP_ISOLATION=process isolates every plugin";
+            plugins[owner("--isolate", place, advice)?].1.isolated = Some(true);
         }
         Ok(Self(plugins))
     }

@@ -24,9 +24,10 @@ impl Engine {
         // With the GIL, so that no Python thread changes the environment meanwhile.
         let config = Config::from_env().or_raise(py)?;
         queue.set_level(config.log);
-        let start = || {
+        let parent = parent.map(|parent| parent.0.clone());
+        let start = move || {
             let engine = opweave::Engine::new(config)?;
-            if let Some(Self(parent)) = parent {
+            if let Some(parent) = &parent {
                 engine.inherit_plugins(parent);
                 if parent.config().custom_op_path == engine.config().custom_op_path {
                     return Ok(Self(engine));
@@ -35,7 +36,7 @@ impl Engine {
             // SAFETY: whoever starts the program vouches for the plugins in its environment.
             unsafe { engine.load_custom_op_path() }.map(|()| Self(engine))
         };
-        py.detach(start).or_raise(py)
+        wait::for_job(py, start)?.or_raise(py)
     }
 
     /// Returns the options that must not be stored.
@@ -48,8 +49,10 @@ impl Engine {
     ) -> PyResult<Vec<String>> {
         let mut how = LoadOptions::default();
         (how.options, how.isolated) = (options, isolated);
+        let engine = self.0.clone();
         // SAFETY: a program vouches for the plugins that it names, as for the modules it imports.
-        py.detach(|| unsafe { self.0.load_plugin_and_list_secrets(&path, &how) }).or_raise(py)
+        let load = move || unsafe { engine.load_plugin_and_list_secrets(&path, &how) };
+        wait::for_job(py, load)?.or_raise(py)
     }
 
     /// Also returns the files that the graph was read from.
@@ -64,10 +67,13 @@ impl Engine {
         let mut options = PredictorOptions::default();
         (options.math_threads, options.seed, options.survives_fork) = (math_threads, seed, true);
         options.device = device.map(str::parse).transpose().or_raise(py)?;
-        // It may be a download.
-        let graph = wait::for_job(py, || Graph::load(graph))?.or_raise(py)?;
-        let files = graph.files().iter().map(OsString::from).collect();
-        let planned = py.detach(|| self.0.predictor_with(graph, &options)).or_raise(py)?;
+        let engine = self.0.clone();
+        let plan = move || {
+            let graph = Graph::load(graph)?;
+            let files = graph.files().iter().map(OsString::from).collect();
+            engine.predictor_with(graph, &options).map(|planned| (planned, files))
+        };
+        let (planned, files) = wait::for_job(py, plan)?.or_raise(py)?;
         Ok((Predictor::new(planned), files))
     }
 

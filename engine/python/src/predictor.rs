@@ -178,7 +178,9 @@ impl Drop for Predictor {
     fn drop(&mut self) {
         if self.process == process::id() {
             // SAFETY: nothing uses it after this.
-            unsafe { ManuallyDrop::drop(&mut self.planned) }
+            let planned = unsafe { ManuallyDrop::take(&mut self.planned) };
+            // A plugin may take long to free its kernels.
+            Python::try_attach(|py| py.detach(|| drop(planned)));
         }
     }
 }

@@ -151,3 +151,25 @@ def test_a_higher_priority_goes_first() -> None:
                 lines[priority].let_go()
     """
     program(code, CUSTOM_OP_NUM_THREADS="1")
+
+
+def test_other_threads_run_while_a_kernel_is_freed():
+    program("""
+    import threading
+    line = Line()
+    model = predictor(nullary("witness.Stall", f"socket = {line.descriptor}, at_end = true"))
+    threading.Thread(target=lambda: (line.expect("here"), line.let_go())).start()
+    del model
+    """)
+
+
+def test_ctrl_c_ends_the_wait_for_a_kernel_that_is_being_created():
+    program("""
+    import signal, threading
+    line = Line()
+    interrupt = lambda: (line.expect("here"), os.kill(os.getpid(), signal.SIGINT))
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        predictor(nullary("witness.Stall", f"socket = {line.descriptor}, at_end = false"))
+    assert predictor(unary("Neg")).run(dict(x=1))["y"] == -1
+    """)

@@ -71,3 +71,15 @@ fn a_benchmark_reports_the_waits_for_a_limit_and_a_misspelt_one_is_named() {
     let (_, text, _) = on(sleep, &format!("CUSTOM_OP_LIMITS=probe=1 {line}"));
     assert!(text.contains("waits for limits") && text.contains("CUSTOM_OP_LIMITS"), "{text}");
 }
+
+#[test]
+fn a_memory_limit_that_cannot_work_is_not_passed_over() {
+    let line = "run g.toml --input x=good.npz --plugin PROBE";
+    let with = |limit, flag| {
+        on(&node("probe.Crash"), &format!("CUSTOM_OP_MEMORY_LIMIT={limit} {line}{flag}"))
+    };
+    assert!(with("1GiB", "").2.contains("has no effect, since no plugin is isolated"));
+    assert!(with("1GiB", " --isolate").2.starts_with("ran in"));
+    let (status, _, errors) = with("512", " --isolate");
+    assert!(status == 2 && errors.contains("at least 16MiB"), "{errors}");
+}

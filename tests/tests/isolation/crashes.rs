@@ -47,7 +47,7 @@ fn of_the_calls_in_flight_the_pure_ones_are_tried_again() {
             for innocent in [pure, later] {
                 assert_eq!(innocent.wait().unwrap()["y"], vec![5_f32].into());
             }
-            assert_fails(impure.wait(), ErrorKind::Crashed, "SIGABRT");
+            assert_fails(impure.wait(), ErrorKind::Crashed, "(SIGABRT) with 4 calls in flight");
             // The guilty call runs a third time if its spare had served another.
             assert!(matches!(fs::read(file.path()).unwrap().len(), 7 | 8));
         },

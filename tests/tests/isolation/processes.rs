@@ -40,14 +40,49 @@ fn resident_bytes() -> usize {
     stat(std::process::id(), 21).unwrap().parse::<usize>().unwrap() * 4096
 }
 
+fn assert_passes_alone(test: &str) {
+    let output = alone(test).output().unwrap();
+    let [printed, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(printed.contains("1 passed"), "{printed}{errors}");
+}
+
+#[test]
+fn a_restart_keeps_the_folder_and_the_environment_of_the_loading() {
+    if env::var_os(IN_CHILD).is_none() {
+        return assert_passes_alone(
+            "a_restart_keeps_the_folder_and_the_environment_of_the_loading",
+        );
+    }
+    crate::isolated(
+        |_| {},
+        |engine| {
+            let place = || run(&plain(engine, "rogue.Place"), 0.0).unwrap_err().to_string();
+            let before = place();
+            env::set_current_dir("/").unwrap();
+            // SAFETY: no other test runs in this process, and the engine is idle.
+            unsafe { env::set_var("ROGUE", "changed") };
+            assert_fails(run(&plain(engine, "rogue.Chain"), -1.0), ErrorKind::Crashed, "SIGABRT");
+            assert_eq!(place(), before);
+        },
+    );
+}
+
+#[test]
+fn the_memory_limit_covers_child_processes_and_counts_what_they_share_once() {
+    crate::isolated(
+        |config| config.custom_op_memory_limit = 70 << 20,
+        |engine| {
+            let fork = plain(engine, "rogue.ForkAndHoard");
+            assert_eq!(run(&fork, 1.0).unwrap(), 1.0);
+            assert_fails(run(&fork, -1.0), ErrorKind::OutOfMemory, "MiB, more than");
+        },
+    );
+}
+
 #[test]
 fn in_ten_thousand_runs_only_the_guilty_fail_and_nothing_leaks() {
     if env::var_os(IN_CHILD).is_none() {
-        let output =
-            alone("in_ten_thousand_runs_only_the_guilty_fail_and_nothing_leaks").output().unwrap();
-        let [printed, errors] =
-            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-        return assert!(printed.contains("1 passed"), "{printed}{errors}");
+        return assert_passes_alone("in_ten_thousand_runs_only_the_guilty_fail_and_nothing_leaks");
     }
     let configure = |config: &mut Config| {
         isolate(config);
@@ -112,11 +147,12 @@ fn a_killed_host_leaves_no_worker_and_no_file() {
             let load = || unsafe { engine.load_plugin_as(env::var(IN_CHILD).unwrap(), &how) };
             thread::scope(|scope| scope.spawn(load).join()).unwrap().unwrap();
             let pid = run(&plain(engine, "rogue.Pid"), 0.0).unwrap();
+            let helper = run(&plain(engine, "rogue.Spawn"), 0.0).unwrap() as u32;
             kill(pid as u32, libc::SIGSTOP);
             let hang = plain(engine, "probe.Hang");
             let hung = crate::start(&hang, -1.0);
             assert_eq!(engine.scheduler().stats().worker_restarts, 0);
-            println!("\nworkers {:?}", children());
+            println!("\nworkers {:?}", [children(), vec![helper]].concat());
             _ = hung.wait();
         });
     }
@@ -130,7 +166,7 @@ fn a_killed_host_leaves_no_worker_and_no_file() {
     let workers = lines.find_map(|line| serde_json::from_str(line.strip_prefix("workers ")?).ok());
     host.kill().unwrap();
     host.wait().unwrap();
-    let workers: [u32; 2] = workers.unwrap();
+    let workers: [u32; 3] = workers.unwrap();
     let is_gone = |&pid: &u32| stat(pid, 0).is_none_or(|state| state == "Z");
     let waits = (0..30_000).take_while(|_| !workers.iter().all(is_gone));
     waits.for_each(|_| thread::sleep(Duration::from_millis(1)));

@@ -217,11 +217,14 @@ impl Engine {
     /// Checks and plans a graph.
     pub fn predictor_with(&self, graph: Graph, options: &PredictorOptions) -> Result<Predictor> {
         let predictor = Predictor::new(self, graph, options)?;
-        self.0.checked_limits.call_once(|| self.warn_of_unknown_limits());
+        self.0.checked_limits.call_once(|| self.warn_of_idle_limits());
         Ok(predictor)
     }
 
-    fn warn_of_unknown_limits(&self) {
+    fn warn_of_idle_limits(&self) {
+        if self.config().custom_op_memory_limit > 0 && !self.0.resources.registry.has_isolated() {
+            tracing::warn!("CUSTOM_OP_MEMORY_LIMIT has no effect, since no plugin is isolated");
+        }
         let limits = &self.0.resources.limits;
         let mut operators = if limits.is_empty() { vec![] } else { self.operators() };
         operators.retain(|operator| operator.plugin.is_some());

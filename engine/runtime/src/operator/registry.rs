@@ -84,6 +84,10 @@ impl Registry {
         Ok(())
     }
 
+    pub(crate) fn has_isolated(&self) -> bool {
+        self.instances.lock().iter().any(|instance| instance.supervisor.is_some())
+    }
+
     pub(crate) fn catalog(&self) -> Arc<Catalog> {
         self.catalog.read().clone()
     }

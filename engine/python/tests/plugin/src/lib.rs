@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use opweave_plugin::{
-    Attributes, Call, DType, Device, In, Level, Operator, Out, Port, Result, Sharing,
+    Attr, Attributes, Call, DType, Device, In, Level, Operator, Out, Port, Result, Sharing,
     StatefulKernel, export_plugin, operator,
 };
 
@@ -27,9 +27,26 @@ export_plugin!("witness", |plugin| {
     let count = Operator::new("witness", "Count")
         .output(Port::new("count").types(&[DType::I64]))
         .stateful(Device::Cpu, |_| Ok(Counter));
-    let operators = [greet, count, look(), address(), hold(), ring(), spin(), say()];
+    let operators = [stall(), greet, count, look(), address(), hold(), ring(), spin(), say()];
     operators.into_iter().try_for_each(|operator| plugin.add(operator))
 });
+
+/// Says `here` on a socket and waits for a byte, when its kernel is created or when that is freed.
+fn stall() -> Operator {
+    struct Stall(i32);
+    impl Drop for Stall {
+        fn drop(&mut self) {
+            // SAFETY: as in `connect`.
+            let mut socket = ManuallyDrop::new(unsafe { File::from_raw_fd(self.0) });
+            _ = socket.write_all(b"here").and_then(|()| socket.read_exact(&mut [0]));
+        }
+    }
+    let operator = Operator::new("witness", "Stall").output(Port::new("nothing"));
+    operator.attr(Attr::new::<i32>("socket")).attr(Attr::new::<bool>("at_end")).cpu(|node| {
+        let stall = Some(Stall(node.attr("socket")?)).filter(|_| node.attr("at_end").unwrap());
+        Ok(move |call: &Call| call.output::<f32>(0, &[stall.iter().count()]).map(drop))
+    })
+}
 
 /// Counts its calls, for each clone.
 struct Counter;

@@ -131,6 +131,7 @@ fn advice_on(name: &str) -> Option<String> {
     let is_near = |row: &&Row| {
         strsim::damerau_levenshtein(&name, row.name) <= 2
             || (is_prefixed && !bare(&name).is_empty() && bare(row.name).starts_with(&bare(&name)))
+            || (is_prefixed && row.name.strip_prefix("CUSTOM_OP_") == Some(&bare(&name)))
             || (name.starts_with("CUSTOM_OP") && strsim::levenshtein(&name, row.name) <= 4)
     };
     let nearest =

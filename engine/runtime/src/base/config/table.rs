@@ -126,7 +126,8 @@ pub(super) const TABLE: &[Row] = &[
         name: "CUSTOM_OP_MEMORY_LIMIT",
         meaning: "Most memory of a worker process; 0 is no limit",
         note: "See [memory](isolation.md#memory)",
-        allowed: "a size, such as 2GiB, 2Gi, 2G or a number of bytes",
+        allowed: "0 or a size of at least 16MiB, such as 2GiB, 2Gi or 2G",
+        is_valid: |config| !(1..16 << 20).contains(&config.custom_op_memory_limit),
         show: |config| show_size(config.custom_op_memory_limit),
         ..PLAIN
     },

@@ -50,7 +50,7 @@ fn repeat(frame: &Frame<'_>, callee: &Callee) {
 /// Ends the calls that were to finish later in a worker that has gone.
 pub(super) fn end_orphans(orphans: Vec<Left>, process: &Process, end: &Error) {
     let mut repeatable = VecDeque::new();
-    for Left { call, patience, callee } in orphans {
+    for Left { call, patience, callee, .. } in orphans {
         let Some(frame) = call.frame() else { continue };
         let own = patience.verdict.clone().or_else(|| patience.lateness(process));
         // This stands unless another attempt is made. That could start no nested call, without a body.
@@ -87,8 +87,9 @@ fn attempt(
     for is_last in [false, true] {
         let id = new_id();
         let patience = Patience::new(&frame.kernel.name, id, process.launch.timeout);
+        let (in_flight, nested_crash, alarm) = (Some(process.calls.clone()), None, None);
         let mut attempt =
-            Attempt { frame, callee, process, id, patience, nested_crash: None, alarm: None };
+            Attempt { frame, callee, process, id, patience, in_flight, nested_crash, alarm };
         let finishes_later = frame.kernel.operator.finishes_later;
         if finishes_later {
             process.expect(id);
@@ -124,6 +125,7 @@ struct Attempt<'a> {
     process: &'a Arc<Process>,
     id: u64,
     patience: Patience,
+    in_flight: Option<Arc<()>>,
     /// The error of a nested call that has crashed.
     nested_crash: Option<Error>,
     /// Stops its nested calls when it times out.
@@ -267,7 +269,8 @@ impl Attempt<'_> {
         let Self { frame, process, id, .. } = *self;
         if let Some(call) = frame.keep_open().filter(|_| may_leave) {
             let (callee, patience) = (self.callee.clone(), self.patience.clone());
-            if process.leave(id, Left { call, callee, patience }) {
+            if process.leave(id, Left { call, callee, patience, _in_flight: self.in_flight.take() })
+            {
                 return Ok(None);
             }
         }

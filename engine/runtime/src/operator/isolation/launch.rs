@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
@@ -38,6 +38,9 @@ pub(super) fn is_worker() -> bool {
 
 pub(super) struct Launch {
     command: Vec<OsString>,
+    /// The host's when the plugin was loaded, so that a restart changes nothing for the plugin.
+    environment: Vec<(OsString, OsString)>,
+    folder: Option<PathBuf>,
     file: Arc<LibraryFile>,
     is_replaceable: bool,
     setup: Setup,
@@ -74,6 +77,8 @@ impl Launch {
         };
         Ok(Self {
             command: named.or(DEFAULT_COMMAND.get().cloned()).unwrap_or(vec!["opweave".into()]),
+            environment: env::vars_os().collect(),
+            folder: env::current_dir().ok(),
             file: file.clone(),
             is_replaceable,
             setup,
@@ -113,11 +118,15 @@ impl Launch {
         copy.map_or_else(|| self.file.check_is_unchanged(), |_| Ok(()))
     }
 
-    /// The system kills the worker when the calling thread ends. It has a process group of its own,
+    /// The system signals the worker when the calling thread ends. It has a process group of its own,
     /// so that Ctrl-C reaches only the host.
     pub(super) fn spawn(&self, socket: UnixStream) -> Result<Child> {
         let mut command = Command::new(self.command.first().cloned().unwrap_or_default());
         command.args(self.command.iter().skip(1)).arg(FLAG);
+        command.env_clear().envs(self.environment.iter().cloned());
+        if let Some(folder) = self.folder.as_ref().filter(|folder| folder.is_dir()) {
+            command.current_dir(folder);
+        }
         let spawned = command.stdin(OwnedFd::from(socket)).process_group(0).spawn();
         spawned.map_err(|error| self.blame_program(format_args!("cannot be started: {error}")))
     }
@@ -128,7 +137,8 @@ impl Launch {
             ErrorKind::Unavailable,
             format_args!(
                 "the worker program `{program}` {what}; install this version's opweave command, \
-                 name it in CUSTOM_OP_WORKER, or call serve_if_worker at the start of your program"
+                 name it in CUSTOM_OP_WORKER, or call serve_if_worker (in C, \
+                 opweave_serve_if_worker) at the start of your program"
             ),
         )
     }

@@ -21,6 +21,7 @@ mod patience;
 mod process;
 mod proxy;
 mod reports;
+mod resident;
 mod socket;
 mod supervisor;
 mod wire;

@@ -3,9 +3,10 @@
 //! Two threads belong to it. The *keeper* starts it and waits for it to exit, so the system can end
 //! the worker with that thread, and so with the host. The *listener* reads its [reports](super::reports).
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -21,7 +22,7 @@ use super::lanes::Idle;
 use super::launch::{Launch, SETUP_TIME};
 use super::reports::Awaited;
 use super::wire::{self, Order};
-use super::{new_id, socket};
+use super::{new_id, resident, socket};
 use crate::base::config::show_size;
 use crate::base::{Error, ErrorKind, Result, Timer, log_safely};
 
@@ -47,6 +48,8 @@ pub(super) struct Process {
     /// Whether its end counts as a restart: it is a plugin's main worker, and is not being stopped.
     is_needed: AtomicBool,
     pub(super) has_served: AtomicBool,
+    /// Each call in flight holds a clone.
+    pub(super) calls: Arc<()>,
     pub(super) idle: Mutex<Idle>,
     pub(super) awaited: Mutex<Awaited>,
     pub(super) timer: Timer,
@@ -119,6 +122,7 @@ impl Process {
             end: OnceLock::new(),
             is_needed: AtomicBool::new(is_main),
             has_served: AtomicBool::new(false),
+            calls: Arc::default(),
             idle: Mutex::default(),
             awaited: Mutex::default(),
             timer: Timer::new("opweave-patrol"),
@@ -155,7 +159,7 @@ impl Process {
         });
         if is_news {
             let path = self.launch.path().display();
-            log_safely(|| tracing::warn!("{path}: {why}; it starts again with the next call"));
+            log_safely(|| tracing::warn!("{path}: {why}; it starts again if it is needed"));
         }
     }
 
@@ -165,6 +169,8 @@ impl Process {
             Ok(mut child) => {
                 let pid = Pid::from_child(&child);
                 *self.pid.lock() = Some(pid);
+                let path = self.launch.path().display();
+                log_safely(|| tracing::debug!("{path}: its worker is process {}", child.id()));
                 match self.end() {
                     Some(_) => kill(pid),
                     None => self.order(load, None),
@@ -174,7 +180,7 @@ impl Process {
                 // It fails if the program reaps all of its children itself.
                 let is_ours = rustix::io::retry_on_intr(wait).is_ok();
                 self.pid.lock().take().filter(|_| is_ours).inspect(|&pid| kill(pid));
-                self.note_end(ending(child.wait().ok()));
+                self.note_end(ending(child.wait().ok(), Arc::strong_count(&self.calls) - 1));
             }
         }
         _ = self.socket.shutdown(Shutdown::Both);
@@ -199,10 +205,12 @@ impl Process {
         let Some(limit) = self.launch.memory_limit.filter(|_| self.end().is_none()) else { return };
         let process = self.clone();
         let scheduled = self.timer.schedule(Instant::now() + MEMORY_PERIOD, move || {
-            if process.private_memory().is_some_and(|used| used > limit) {
+            let pid = process.pid.lock().map(|pid| pid.as_raw_pid().cast_unsigned());
+            if let Some(used) = pid.and_then(|pid| resident::excess(pid, limit)) {
                 let why = format_args!(
-                    "the plugin's worker process was killed, since it used more memory than \
+                    "the plugin's worker process was killed, since it used {}MiB, more than \
                      CUSTOM_OP_MEMORY_LIMIT ({})",
+                    used.div_ceil(1 << 20),
                     show_size(limit)
                 );
                 process.kill(Error::new(ErrorKind::OutOfMemory, why));
@@ -210,15 +218,6 @@ impl Process {
             process.watch_memory();
         });
         _ = scheduled.map_err(|error| self.kill(error));
-    }
-
-    /// Its resident bytes, without those of files and lanes.
-    fn private_memory(&self) -> Option<usize> {
-        let pid = (*self.pid.lock())?.as_raw_nonzero();
-        let text = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
-        let mut pages = text.split(' ').skip(1).map(|number| number.parse::<usize>().ok());
-        let (resident, shared) = (pages.next()??, pages.next()??);
-        Some(resident.saturating_sub(shared) * rustix::param::page_size())
     }
 }
 
@@ -228,14 +227,23 @@ fn kill(pid: Pid) {
     _ = rustix::process::kill_process(pid, Signal::KILL);
 }
 
-fn ending(status: Option<ExitStatus>) -> Error {
-    let how = match status.map(|status| (status, status.code())) {
-        None => "ended".into(),
-        Some((_, Some(super::worker::CORRUPTED))) => return wire::garbled(),
-        Some((_, Some(code))) => format!("exited with status {code}"),
-        Some((status, None)) => {
-            format!("crashed with {}", status.to_string().replace("signal:", "signal"))
+fn ending(status: Option<ExitStatus>, calls: usize) -> Error {
+    let signal = || status.unwrap_or_default().to_string().replace("signal:", "signal");
+    let among = match calls {
+        0 | 1 => String::new(),
+        _ => format!(" with {calls} calls in flight, any of which may be the cause"),
+    };
+    let how = match status.map(|status| (status.code(), status.signal())) {
+        None => "ended, and left no status since this program ignores or handles SIGCHLD".into(),
+        Some((Some(super::worker::CORRUPTED), _)) => return wire::garbled(),
+        Some((Some(code), _)) => format!("exited with status {code}{among}"),
+        Some((_, Some(libc::SIGKILL))) => {
+            format!("was killed with {}, perhaps for lack of memory", signal())
         }
+        Some((_, Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP))) => {
+            format!("was killed with {}", signal())
+        }
+        Some(_) => format!("crashed with {}{among}", signal()),
     };
     Error::new(ErrorKind::Crashed, format_args!("the plugin's worker process {how}"))
 }

@@ -39,6 +39,7 @@ pub(super) struct Left {
     pub(super) call: Arc<Later>,
     pub(super) callee: Callee,
     pub(super) patience: Patience,
+    pub(super) _in_flight: Option<Arc<()>>,
 }
 
 impl Process {
@@ -152,7 +153,7 @@ impl Process {
     fn finish(&self, id: u64, result: Result<Outputs>) {
         self.has_served.store(true, Relaxed);
         let mut awaited = self.awaited.lock();
-        if let Some(Left { call, patience, callee }) = awaited.left.remove(&id) {
+        if let Some(Left { call, patience, callee, .. }) = awaited.left.remove(&id) {
             drop((awaited, callee)); // before the run can return, so that it leaves nothing behind
             let result = patience.lateness(self).map_or(result, Err);
             if let Some(frame) = call.frame() {

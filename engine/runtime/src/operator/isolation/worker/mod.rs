@@ -5,12 +5,12 @@
 
 mod call;
 mod serve;
+mod ties;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -18,10 +18,10 @@ use std::time::Duration;
 
 use opweave_scheduler::{Options, Scheduler};
 use parking_lot::Mutex;
-use rustix::process::Signal;
 
 use self::call::Call;
 use self::serve::Created;
+use self::ties::{lose_host, quit};
 use super::description::Description;
 use super::lane::Lane;
 use super::launch::{is_worker, set_default_worker};
@@ -59,12 +59,6 @@ pub fn serve_if_worker() -> bool {
     true
 }
 
-/// Ends the process at once, since its plugin may be stuck.
-fn quit(status: i32) -> ! {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::_exit(status) }
-}
-
 /// The worker's end of the socket.
 struct Link {
     socket: UnixStream,
@@ -72,18 +66,8 @@ struct Link {
 }
 
 impl Link {
-    /// Takes the socket from standard input, and ties the process to its host.
     fn take_over() -> io::Result<Self> {
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-        _ = rustix::thread::set_name(c"opweave-worker");
-        // If the machine runs out of memory, this process should go first.
-        _ = fs::write("/proc/self/oom_score_adj", "1000");
-        for signal in [libc::SIGSEGV, libc::SIGBUS] {
-            // SAFETY: no handler is installed. Rust's own would swallow a signal that a plugin raises.
-            unsafe { libc::signal(signal, libc::SIG_DFL) };
-        }
+        let socket = ties::take_over()?;
         socket::send(&socket, GREETING.as_bytes(), &[], None)?;
         Ok(Self { socket, sending: Mutex::default() })
     }
@@ -91,12 +75,12 @@ impl Link {
     /// Fails only for a report that is too long.
     fn report(&self, report: &Report, elements: &[u8]) -> Result<()> {
         let (message, _turn) = (wire::encode(report)?, self.sending.lock());
-        socket::send(&self.socket, &message, elements, None).unwrap_or_else(|_| quit(1));
+        socket::send(&self.socket, &message, elements, None).unwrap_or_else(|_| lose_host());
         Ok(())
     }
 
     fn next_order(&self) -> (Order, Option<File>) {
-        let Ok(Some(packet)) = socket::receive(&self.socket) else { quit(1) };
+        let Ok(Some(packet)) = socket::receive(&self.socket) else { lose_host() };
         (wire::decode(&packet.message).unwrap_or_else(|_| quit(1)), packet.file)
     }
 }
@@ -120,6 +104,7 @@ struct Loaded {
 
 fn follow_orders(link: &Arc<Link>) {
     let (Order::Load(setup), _) = link.next_order() else { quit(1) };
+    ties::end_group_with_host().unwrap_or_else(|_| quit(1));
     let relay = link.clone();
     let log = move |level, line: &str| _ = relay.report(&Report::Log(level, line.into()), &[]);
     _ = LOG_RELAY.set(Box::new(log));
