@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -30,6 +31,15 @@ static DEFAULT_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 /// Names the program and the first arguments for workers, unless `CUSTOM_OP_WORKER` names another.
 pub fn set_default_worker(command: Vec<OsString>) {
     _ = DEFAULT_COMMAND.set(command);
+}
+
+/// A name that still finds the running code once its file has been replaced, unless it stands for a
+/// tool that runs this program, as under Valgrind.
+pub(super) fn this_program() -> PathBuf {
+    let link = PathBuf::from("/proc/self/exe");
+    let inode = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
+    let is_other = |program: &PathBuf| inode(program).is_some_and(|it| Some(it) != inode(&link));
+    env::current_exe().ok().filter(is_other).unwrap_or(link)
 }
 
 pub(super) fn is_worker() -> bool {

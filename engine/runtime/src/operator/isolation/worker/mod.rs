@@ -24,7 +24,7 @@ use self::serve::Created;
 use self::ties::{lose_host, quit};
 use super::description::Description;
 use super::lane::Lane;
-use super::launch::{is_worker, set_default_worker};
+use super::launch::{is_worker, set_default_worker, this_program};
 use super::socket;
 use super::wire::{self, GREETING, Order, Report, Setup};
 use crate::base::{Config, Result};
@@ -49,8 +49,7 @@ pub(super) const CORRUPTED: i32 = 213;
 #[must_use = "a worker must exit afterwards"]
 pub fn serve_if_worker() -> bool {
     if !is_worker() {
-        // This name still finds the running code once its file has been replaced.
-        set_default_worker(vec!["/proc/self/exe".into()]);
+        set_default_worker(vec![this_program().into()]);
         return false;
     }
     if let Ok(link) = Link::take_over() {
