@@ -54,6 +54,8 @@ fn operator_text(operator: &OperatorInfo) -> String {
         if operator.never_blocks { "compute pool" } else { "custom-op pool" }.into(),
     ];
     facts.extend(operator.pure.then(|| "pure".into()));
+    facts.extend(operator.open_attrs.then(|| "any attributes".into()));
+    facts.extend(operator.backward.as_ref().map(|name| format!("backward {name}")));
     let mut lines = vec![format!("{operator} ({})", facts.join(", "))];
     lines.extend(operator.doc.lines().map(|line| format!("  {line}")));
 
@@ -109,6 +111,8 @@ fn operator_json(operator: &OperatorInfo) -> Value {
         "last_opset": operator.last_opset,
         "devices": operator.devices,
         "pure": operator.pure,
+        "open_attrs": operator.open_attrs,
+        "backward": operator.backward,
         "never_blocks": operator.never_blocks,
         "inputs": operator.inputs.iter().map(port).collect::<Value>(),
         "outputs": operator.outputs.iter().map(port).collect::<Value>(),

@@ -22,6 +22,7 @@ pub(crate) struct Arguments {
 enum Language {
     Rust,
     C,
+    Python,
 }
 
 /// Paths in the project, and contents in which `@DOMAIN@` stands for the domain.
@@ -48,6 +49,14 @@ const C: Files = &[
     ("plugin.c", include_str!("../templates/c/plugin.c")),
 ];
 
+const PYTHON: Files = &[
+    (".gitignore", "__pycache__\n"),
+    ("README.md", include_str!("../templates/python/README.md")),
+    ("input.txt", include_str!("../templates/rust/input.txt")),
+    ("ops.py", include_str!("../templates/python/ops.py")),
+    ("pipeline.toml", include_str!("../templates/rust/pipeline.toml")),
+];
+
 const OWN_WORKSPACE: &str = "
 # Keeps the package apart from any workspace around it. To join one, remove this table.
 [workspace]
@@ -71,6 +80,11 @@ pub(crate) fn new(&Arguments { ref folder, lang }: &Arguments) -> Result<String,
             &["cargo test", "opweave run pipeline.toml --plugin .", "opweave check ."],
         ),
         Language::C => ("Scale", "plugin.c", &["make test"]),
+        Language::Python => (
+            "CountWords",
+            "ops.py",
+            &["opweave run pipeline.toml --plugin ops.py", "opweave check ops.py"],
+        ),
     };
     let source = folder.join(source);
     let mut text =
@@ -111,7 +125,11 @@ fn domain(name: &OsStr) -> Option<String> {
 }
 
 fn files(lang: Language) -> impl Iterator<Item = &'static (&'static str, &'static str)> {
-    if lang == Language::Rust { RUST.iter().chain(SDK) } else { C.iter().chain(&[]) }
+    match lang {
+        Language::Rust => RUST.iter().chain(SDK),
+        Language::C => C.iter().chain(&[]),
+        Language::Python => PYTHON.iter().chain(&[]),
+    }
 }
 
 fn write(target: &Path, domain: &str, lang: Language) -> io::Result<()> {

@@ -13,7 +13,7 @@ use crate::Failure;
 #[derive(clap::Args)]
 #[group(skip)]
 struct Flags {
-    /// Loads a plugin: a library, or the folder of a Cargo package, which is built first
+    /// Loads a plugin: a library, a Python file, or the folder of a Cargo package, which is built first
     #[arg(long = "plugin", value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Gives the --plugin before it an option, such as an endpoint

@@ -41,8 +41,12 @@ pub(crate) fn name_and_value<T: From<String>>(argument: &str) -> Result<(String,
 
 /// Tells wrong inputs from a run that failed.
 pub(crate) fn failure(error: Error) -> Failure {
-    match (error.kind(), error.node()) {
-        (ErrorKind::InvalidInput | ErrorKind::Unsupported, None) => Failure::usage(error),
+    let traceback = error.exception().and_then(|cause| cause.downcast_ref::<String>());
+    match (error.kind(), error.node(), traceback) {
+        (ErrorKind::InvalidInput | ErrorKind::Unsupported, None, _) => Failure::usage(error),
+        (ErrorKind::Panic, _, Some(text)) => {
+            Failure::run(format_args!("{error}\n{}", text.trim_end()))
+        }
         _ => Failure::run(error),
     }
 }

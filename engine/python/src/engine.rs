@@ -1,42 +1,58 @@
 //! The engine of a process: its settings, its plugins, and planning.
 
 use std::ffi::OsString;
-use std::mem;
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 
-use opweave::{Config, Graph, LoadOptions, PredictorOptions};
+use opweave::{Config, Graph, Isolation, LoadOptions, PortInfo, PredictorOptions, hosted};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use crate::error::OrRaise;
+use crate::error::{self, OrRaise};
 use crate::predictor::Predictor;
-use crate::{queue, wait};
+use crate::{operator, queue, wait};
 
 #[pyclass(frozen, module = "opweave._opweave")]
-pub(crate) struct Engine(opweave::Engine);
+pub(crate) struct Engine(pub(crate) ManuallyDrop<opweave::Engine>);
+
+/// The types that a port allows, whether it is optional, and whether it is variadic.
+type PortDescription = (String, Vec<&'static str>, bool, bool);
 
 #[pymethods]
 impl Engine {
-    /// Follows the environment, and loads `CUSTOM_OP_PATH`. In a forked child it has the plugins of
-    /// `parent`.
+    /// Follows the environment. In a forked child it has the plugins of `parent`.
     #[new]
     fn new(py: Python<'_>, parent: Option<&Self>) -> PyResult<Self> {
         let queue = queue::open();
         // With the GIL, so that no Python thread changes the environment meanwhile.
-        let config = Config::from_env().or_raise(py)?;
+        let mut config = Config::from_env().or_raise(py)?;
         queue.set_level(config.log);
-        let parent = parent.map(|parent| parent.0.clone());
+        if hosted::is_worker() {
+            // An operator's own predictors are isolated with it, and its host has these.
+            (config.custom_op_isolation, config.custom_op_path) = (Isolation::None, vec![]);
+            config.profile = None;
+        }
+        let parent = parent.map(Self::handle);
         let start = move || {
             let engine = opweave::Engine::new(config)?;
-            if let Some(parent) = &parent {
-                engine.inherit_plugins(parent);
-                if parent.config().custom_op_path == engine.config().custom_op_path {
-                    return Ok(Self(engine));
-                }
-            }
-            // SAFETY: whoever starts the program vouches for the plugins in its environment.
-            unsafe { engine.load_custom_op_path() }.map(|()| Self(engine))
+            parent.inspect(|parent| engine.inherit_plugins(parent));
+            opweave::Result::Ok(Self(ManuallyDrop::new(engine)))
         };
         wait::for_job(py, start)?.or_raise(py)
+    }
+
+    fn custom_op_path(&self) -> Vec<OsString> {
+        self.0.config().custom_op_path.iter().map(OsString::from).collect()
+    }
+
+    fn isolates_by_default(&self) -> bool {
+        self.0.config().custom_op_isolation == Isolation::Process
+    }
+
+    fn load_custom_op_path(&self, py: Python<'_>) -> PyResult<()> {
+        let engine = self.handle();
+        // SAFETY: whoever starts the program vouches for the plugins in its environment.
+        wait::for_job(py, move || unsafe { engine.load_custom_op_path() })?.or_raise(py)
     }
 
     /// Returns the options that must not be stored.
@@ -46,13 +62,55 @@ impl Engine {
         path: PathBuf,
         options: Vec<(String, String)>,
         isolated: Option<bool>,
+        replaceable: bool,
     ) -> PyResult<Vec<String>> {
         let mut how = LoadOptions::default();
-        (how.options, how.isolated) = (options, isolated);
-        let engine = self.0.clone();
+        (how.options, how.isolated, how.replaceable) = (options, isolated, replaceable);
+        let engine = self.handle();
         // SAFETY: a program vouches for the plugins that it names, as for the modules it imports.
         let load = move || unsafe { engine.load_plugin_and_list_secrets(&path, &how) };
         wait::for_job(py, load)?.or_raise(py)
+    }
+
+    /// Adds one operator as a plugin, in place of the last that had this name.
+    fn register(&self, name: &str, plugin: &str, definition: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, operator) = (definition.py(), operator::describe(definition)?);
+        py.detach(|| {
+            hosted::register(&self.0, name, plugin, |it| it.add(operator).map_err(error::from_sdk))
+        })
+        .or_raise(py)
+    }
+
+    /// An operator's ports and attributes, whether it is pure, and its backward operator.
+    fn describe<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyDict>> {
+        let info = py.detach(|| hosted::describe(&self.0, name, None)).or_raise(py)?;
+        let port = |port: &PortInfo| -> PortDescription {
+            let types = port.types.iter().map(|dtype| dtype.name()).collect();
+            (port.name.clone(), types, port.optional, port.variadic)
+        };
+        let attrs = info.attrs.iter().map(|it| (&it.name, it.kind, it.list, it.required));
+        let dict = PyDict::new(py);
+        dict.set_item("inputs", info.inputs.iter().map(port).collect::<Vec<_>>())?;
+        dict.set_item("outputs", info.outputs.iter().map(port).collect::<Vec<_>>())?;
+        dict.set_item("attrs", attrs.collect::<Vec<_>>())?;
+        dict.set_item("backward", &info.backward)?;
+        dict.set_item("opset", info.first_opset.max(1))?;
+        Ok(dict)
+    }
+
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (stats, dict) = (py.detach(|| self.0.scheduler().stats()), PyDict::new(py));
+        dict.set_item("cpu_threads", stats.cpu_threads)?;
+        dict.set_item("custom_op_threads", stats.custom_op_threads)?;
+        dict.set_item("peak_custom_op_threads", stats.peak_custom_op_threads)?;
+        dict.set_item("pending", stats.pending)?;
+        dict.set_item("queued_cpu", stats.queued_cpu)?;
+        dict.set_item("queued_custom_op", stats.queued_custom_op)?;
+        dict.set_item("waited_for_cap", stats.waited_for_cap.as_secs_f64())?;
+        dict.set_item("held_back_by_limits", stats.held_back_by_limits)?;
+        dict.set_item("waited_for_limits", stats.waited_for_limits.as_secs_f64())?;
+        dict.set_item("worker_restarts", stats.worker_restarts)?;
+        Ok(dict)
     }
 
     /// Also returns the files that the graph was read from.
@@ -63,13 +121,14 @@ impl Engine {
         math_threads: Option<usize>,
         device: Option<&str>,
         seed: u64,
+        outputs: Option<Vec<String>>,
     ) -> PyResult<(Predictor, Vec<OsString>)> {
         let mut options = PredictorOptions::default();
         (options.math_threads, options.seed, options.survives_fork) = (math_threads, seed, true);
         options.device = device.map(str::parse).transpose().or_raise(py)?;
-        let engine = self.0.clone();
+        let engine = self.handle();
         let plan = move || {
-            let graph = Graph::load(graph)?;
+            let graph = outputs.into_iter().fold(Graph::load(graph)?, Graph::only_outputs);
             let files = graph.files().iter().map(OsString::from).collect();
             engine.predictor_with(graph, &options).map(|planned| (planned, files))
         };
@@ -92,6 +151,12 @@ impl Engine {
     }
 }
 
+impl Engine {
+    fn handle(&self) -> opweave::Engine {
+        opweave::Engine::clone(&self.0)
+    }
+}
+
 /// Names the command that starts a worker process.
 #[pyfunction]
 pub(crate) fn set_default_worker(command: Vec<OsString>) {
@@ -108,8 +173,11 @@ impl Drop for Engine {
     /// Nobody is left to want the work of an engine that is still busy as the interpreter exits.
     /// So it is kept, since dropping it would wait for that work.
     fn drop(&mut self) {
-        if self.0.scheduler().stats().pending > 0 {
-            mem::forget(self.0.clone());
+        if self.0.scheduler().stats().pending == 0 {
+            // SAFETY: nothing uses it after this.
+            let engine = unsafe { ManuallyDrop::take(&mut self.0) };
+            // A thread that has run Python code takes the GIL as it ends.
+            Python::try_attach(|py| py.detach(|| drop(engine)));
         }
     }
 }

@@ -17,8 +17,9 @@ use pyo3::types::{PyDict, PyList};
 
 use crate::arrays::Arrays;
 use crate::error::{OrRaise, invalid};
+use crate::pending::PendingRun;
 use crate::value::{self, Loan};
-use crate::wait;
+use crate::{kernel, wait};
 
 /// Too short for anyone to interrupt, and long enough to hide the cost of waking a thread.
 const QUICK: Duration = Duration::from_millis(10);
@@ -73,39 +74,65 @@ impl Predictor {
         priority: &str,
         is_main_thread: bool,
     ) -> PyResult<Option<Bound<'py, PyDict>>> {
-        let (py, mut loans, mut inputs) = (given.py(), Vec::new(), Inputs::new());
-        let (options, arrays) = (options(timeout, priority).or_raise(py)?, Arrays::get(py)?);
-        // Listed first, since a garbage collection could run code that changes the dict.
-        for (name, value) in given.iter().collect::<Vec<_>>() {
-            let name: String = name.extract()?;
-            let tensor = match are_prepared {
-                true => Some(self.import(&name, value, &mut loans)?),
-                false => self.import_plain(arrays, &name, &value, &mut loans),
-            };
-            let Some(tensor) = tensor else {
-                drop(inputs);
-                loans.into_iter().for_each(|loan| loan.end(py));
-                return Ok(None);
-            };
-            inputs.push((name, tensor));
-        }
-        let outcome = match is_main_thread {
-            true => self.run_interruptibly(py, inputs, &options),
-            false => self.run_here(py, inputs, &options),
-        };
+        let (py, mut loans) = (given.py(), Vec::new());
+        let options = options(timeout, priority).or_raise(py)?;
+        let outcome = self.import_all(given, are_prepared, &mut loans)?.map(|inputs| {
+            match is_main_thread && !kernel::is_in_operator() {
+                true => self.run_interruptibly(py, inputs, &options),
+                false => self.run_here(py, inputs, &options),
+            }
+        });
         loans.into_iter().for_each(|loan| loan.end(py));
-        let outputs = PyDict::new(py);
-        for (name, tensor) in outcome? {
-            outputs.set_item(&*name, arrays.output(value::export(py, tensor)?)?)?;
-        }
-        Ok(Some(outputs))
+        outcome.map(|outputs| export_outputs(py, outputs?)).transpose()
     }
+
+    /// The values must be prepared.
+    fn start(
+        &self,
+        given: &Bound<'_, PyDict>,
+        timeout: Option<f64>,
+        priority: &str,
+    ) -> PyResult<PendingRun> {
+        let (py, options) = (given.py(), options(timeout, priority).or_raise(given.py())?);
+        let inputs = self.import_all(given, true, &mut Vec::new())?.unwrap_or_default();
+        let start = || self.convert(inputs).map(|inputs| self.planned.run_async(inputs, &options));
+        py.detach(start).or_raise(py).map(PendingRun::from)
+    }
+}
+
+pub(crate) fn export_outputs(py: Python<'_>, tensors: Tensors) -> PyResult<Bound<'_, PyDict>> {
+    let (outputs, arrays) = (PyDict::new(py), Arrays::get(py)?);
+    for (name, tensor) in tensors {
+        outputs.set_item(&*name, arrays.output(value::export(py, tensor)?)?)?;
+    }
+    Ok(outputs)
 }
 
 impl Predictor {
     pub(crate) fn new(planned: opweave::Predictor) -> Self {
         let (never_waits, process) = (planned.never_waits(), process::id());
         Self { planned: ManuallyDrop::new(planned), process, never_waits, quick_below: 0.into() }
+    }
+
+    /// `None` if a value needs to be prepared.
+    fn import_all(
+        &self,
+        given: &Bound<'_, PyDict>,
+        are_prepared: bool,
+        loans: &mut Vec<Arc<Loan>>,
+    ) -> PyResult<Option<Inputs>> {
+        let (arrays, mut inputs) = (Arrays::get(given.py())?, Inputs::new());
+        // Listed first, since a garbage collection could run code that changes the dict.
+        for (name, value) in given.iter().collect::<Vec<_>>() {
+            let name: String = name.extract()?;
+            let tensor = match are_prepared {
+                true => Some(self.import(&name, value, loans)?),
+                false => self.import_plain(arrays, &name, &value, loans),
+            };
+            let Some(tensor) = tensor else { return Ok(None) };
+            inputs.push((name, tensor));
+        }
+        Ok(Some(inputs))
     }
 
     fn import(

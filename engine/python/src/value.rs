@@ -66,6 +66,25 @@ pub(crate) fn import(
     Ok(Tensor::from_strings(&shape, &strings))
 }
 
+/// Lends `work` the tensor of a value.
+pub(crate) fn with_tensor<T>(
+    value: &Object<'_>,
+    work: impl FnOnce(&Tensor) -> opweave::Result<T>,
+) -> PyResult<T> {
+    let mut loans = Vec::new();
+    let result = import(value, &mut loans)?.and_then(|tensor| work(&tensor));
+    loans.into_iter().for_each(|loan| loan.end(value.py()));
+    result.or_raise(value.py())
+}
+
+/// A tensor that shares nothing with the value.
+pub(crate) fn copy(value: &Object<'_>) -> PyResult<Tensor> {
+    with_tensor(value, |tensor| match tensor.dtype() {
+        DType::String => Ok(tensor.clone()),
+        dtype => Tensor::from_bytes(dtype, tensor.shape(), tensor.bytes()?),
+    })
+}
+
 pub(crate) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {
     match tensor.dtype() {
         DType::String => {

@@ -68,6 +68,8 @@ mod tensor;
 mod tools;
 mod trace;
 
+#[doc(hidden)]
+pub use api::hosted;
 pub use api::{Engine, Predictor, PredictorOptions, Reader, RunOptions};
 pub use base::{
     Config, Device, EngineType, Error, ErrorKind, Isolation, LogLevel, Result, Setting,

@@ -82,7 +82,8 @@ pub const ATTRIBUTE_REQUIRED: u32 = 1;
 /// The string is usually a file's content, so a file's name in its place is a mistake.
 pub const ATTRIBUTE_HINT_FILE: u64 = 1;
 
-/// An attribute of an operator. The host refuses a node that sets an undeclared one.
+/// An attribute of an operator. The host refuses a node that sets an undeclared one, unless the
+/// operator has open attributes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Attribute {
@@ -145,6 +146,13 @@ pub struct NodeArgs {
     pub num_inputs: u64,
     /// How many outputs the node has. Optional outputs at the end may be left out.
     pub num_outputs: u64,
+    /// Since 1.1. For an operator with open attributes: those that it has not declared, in the kinds
+    /// that the graph gives them. An empty list is one of integers.
+    pub other_attrs: *const NamedAttr,
+    /// Since 1.1. How many.
+    pub num_other_attrs: u64,
+    /// Since 1.1. The node's name, for messages.
+    pub name: Str,
 }
 
 /// What `run` receives. It lives as long as the call handle, as do the inputs, and any thread may
@@ -228,6 +236,8 @@ pub struct Kernel {
 
 /// A kernel may call `defer`.
 pub const OPERATOR_FINISHES_LATER: u32 = 1;
+/// Since 1.1. A node may set attributes that the operator does not declare.
+pub const OPERATOR_OPEN_ATTRIBUTES: u32 = 2;
 
 /// No kernel sleeps, waits or does I/O, so it runs on the compute pool. It may call only operators
 /// that never block.
@@ -309,4 +319,8 @@ pub struct Operator {
             table: *mut *const c_void,
         ) -> *mut Status,
     >,
+    /// Since 1.1. Empty, or the name of the operator in the same domain that computes its gradients.
+    /// That takes this one's inputs, its outputs and a gradient for each output, and those of its
+    /// attributes that it declares too. It gives the gradients of the first inputs, in their order.
+    pub backward: Str,
 }

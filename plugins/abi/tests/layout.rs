@@ -60,19 +60,20 @@ layouts! {
         size 0, attrs 8, num_attrs 16, inputs 24, num_inputs 32, outputs 40, num_outputs 48,
         failure 56
     }
-    NodeArgs 64 8 {
-        size 0, opset 8, device 16, attrs 24, num_attrs 32, inputs 40, num_inputs 48, num_outputs 56
+    NodeArgs 96 8 {
+        size 0, opset 8, device 16, attrs 24, num_attrs 32, inputs 40, num_inputs 48, num_outputs 56,
+        other_attrs 64, num_other_attrs 72, name 80
     }
     RunArgs 48 8 { size 0, instance 8, state 16, inputs 24, num_inputs 32, num_outputs 40 }
     Kernel 64 8 {
         size 0, device 8, state 12, context 16, create 24, destroy 32, state_new 40, state_free 48,
         run 56
     }
-    Operator 184 8 {
+    Operator 200 8 {
         size 0, domain 8, name 24, doc 40, first_opset 56, last_opset 64, flags 72, hints 76,
         inputs 80, num_inputs 88, outputs 96, num_outputs 104, attrs 112, num_attrs 120,
         examples 128, num_examples 136, kernels 144, num_kernels 152, context 160, infer 168,
-        extension 176
+        extension 176, backward 184
     }
     Request 96 8 {
         size 0, domain 8, name 24, opset 40, attrs 48, num_attrs 56, inputs 64, num_inputs 72,
@@ -113,7 +114,7 @@ constants! {
     STATE_NONE 0, STATE_POOLED 1, STATE_ORDERED 2,
     OPERATOR_FINISHES_LATER 1, OPERATOR_HINT_NEVER_BLOCKS 1, OPERATOR_HINT_PURE 2,
     OPERATOR_HINT_RANDOM 4, OPERATOR_HINT_PREDICTABLE 8, OPERATOR_HINT_COSTLY 16,
-    OPERATOR_HINT_USES_EVERY_THREAD 32, OPERATOR_HINT_ELEMENTWISE 64
+    OPERATOR_HINT_USES_EVERY_THREAD 32, OPERATOR_HINT_ELEMENTWISE 64, OPERATOR_OPEN_ATTRIBUTES 2
 }
 
 fn facts() -> impl Iterator<Item = Fact> {

@@ -9,7 +9,7 @@ use opweave_abi as abi;
 
 use crate::boundary::Host;
 use crate::call::Rights;
-use crate::{Call, Node, Result};
+use crate::{Call, Node, Result, older_host};
 
 /// Where a kernel runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,7 +137,8 @@ impl<K: StatefulKernel> Bound<K> {
         instance: *mut *mut c_void,
     ) -> *mut abi::Status {
         // SAFETY: see `Bound`; the other pointers are valid for this callback.
-        let (this, args, instance) = unsafe { (&*context.cast::<Self>(), &*args, &mut *instance) };
+        let (this, args, instance) =
+            unsafe { (&*context.cast::<Self>(), &older_host::node_args(args), &mut *instance) };
         let Binding { host, attr_names, .. } = &this.binding;
         host.guard(|| {
             let kernel = (this.constructor)(&Node { host: *host, raw, args, attr_names })?;

@@ -35,6 +35,7 @@
 
 mod array;
 mod attr;
+mod attr_ref;
 mod attr_serde;
 mod boundary;
 mod buffer;
@@ -62,6 +63,7 @@ mod typed;
 
 pub use array::Array;
 pub use attr::{Attr, AttrValue, Attributes};
+pub use attr_ref::{AttrElements, AttrRef};
 pub use buffer::{Buffer, Part};
 pub use call::{Call, Level};
 pub use cancellation::Cancellation;
@@ -92,6 +94,27 @@ pub mod __private {
     pub use crate::plugin::init;
     pub use crate::rounding::{narrow, widen};
     pub use crate::typed::{Argument, Cursor};
+
+    #[inline]
+    pub fn raw_call(call: &crate::Call<'_>) -> *mut abi::Call {
+        call.raw
+    }
+
+    pub fn raw_node(node: &crate::Node<'_>) -> *mut abi::Node {
+        node.raw
+    }
+
+    /// # Safety
+    /// The description must be true.
+    pub unsafe fn copy_tensor(tensor: &abi::Tensor) -> crate::Result<crate::Array> {
+        // SAFETY: the caller's promise.
+        crate::Array::copy(unsafe { crate::TensorRef::from_abi(tensor)? })
+    }
+
+    /// An attribute of one of the ABI's kinds.
+    pub fn attr_of_kind(name: &str, kind: u32, required: bool, is_file: bool) -> crate::Attr {
+        crate::Attr { kind: Some(kind), required, is_file, ..crate::Attr::tensor(name) }
+    }
 
     pub fn error_kind(code: i32) -> crate::ErrorKind {
         crate::ErrorKind::from_code(code)

@@ -41,6 +41,20 @@ pub(crate) extern "C" fn find_nothing(
     0
 }
 
+/// A copy with zeros for the fields that the host does not know.
+///
+/// # Safety
+/// `args` must point at as many bytes as its first field says.
+pub(crate) unsafe fn node_args(args: *const abi::NodeArgs) -> abi::NodeArgs {
+    let mut copy = std::mem::MaybeUninit::<abi::NodeArgs>::zeroed();
+    // SAFETY: the caller's promise, and zeros are valid in every field.
+    unsafe {
+        let size = args.cast::<usize>().read().min(size_of::<abi::NodeArgs>());
+        copy.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(args.cast(), size);
+        copy.assume_init()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::mem::offset_of;

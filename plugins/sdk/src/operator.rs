@@ -117,6 +117,7 @@ pub struct Operator {
     pub(crate) domain: String,
     pub(crate) name: String,
     pub(crate) doc: String,
+    pub(crate) backward: String,
     pub(crate) opsets: (i64, i64),
     pub(crate) flags: u32,
     pub(crate) hints: u32,
@@ -135,6 +136,7 @@ impl Operator {
             domain: domain.into(),
             name: name.into(),
             doc: String::new(),
+            backward: String::new(),
             opsets: (0, 0),
             flags: 0,
             hints: 0,
@@ -184,6 +186,19 @@ impl Operator {
     pub fn attrs<A: Attributes>(mut self) -> Self {
         self.attrs.extend(A::declare());
         self
+    }
+
+    /// Lets a node set attributes that are not declared, which [`Node::attrs`] lists. An engine with
+    /// version 1.0 of the ABI refuses the plugin.
+    pub fn open_attrs(self) -> Self {
+        Self { flags: self.flags | abi::OPERATOR_OPEN_ATTRIBUTES, ..self }
+    }
+
+    /// Names the operator of the same domain that computes its gradients. That takes this one's
+    /// inputs, its outputs and a gradient for each output, and those of its attributes that it
+    /// declares too. It gives the gradients of the first inputs, in their order.
+    pub fn backward(self, name: &str) -> Self {
+        Self { backward: name.into(), ..self }
     }
 
     /// Adds an example. `opweave check` needs one unless it can make up a valid call by itself.

@@ -111,6 +111,7 @@ impl Plugin<'_> {
             context: inference.as_ref().map_or(ptr::null(), Arc::as_ptr).cast_mut().cast(),
             infer: inference.as_ref().map(|_| Inference::run as _),
             extension: None,
+            backward: text(&operator.backward),
         };
         // SAFETY: a live handle; the instance keeps the contexts until its shutdown.
         unsafe { host.check((host.register_operator)(self.loader, &description)) }
@@ -170,7 +171,8 @@ impl Inference {
         args: *const abi::NodeArgs,
     ) -> *mut abi::Status {
         // SAFETY: the context that `add` registered, and arguments valid for this callback.
-        let (Self { host, attr_names, infer }, args) = unsafe { (&*context.cast(), &*args) };
+        let (Self { host, attr_names, infer }, args) =
+            unsafe { (&*context.cast(), &older_host::node_args(args)) };
         host.guard(|| infer(&Node { host: *host, raw, args, attr_names }))
     }
 }

@@ -15,7 +15,7 @@ use crate::{Failure, print};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// A library, or the folder of a Cargo package, which is built first
+    /// A library, a Python file, or the folder of a Cargo package, which is built first
     #[arg(required_unless_present = "built_in")]
     plugin: Option<PathBuf>,
     /// Gives the plugin an option, such as an endpoint
@@ -55,7 +55,8 @@ pub(crate) fn check(mut config: Config, mut arguments: Arguments) -> Result<(), 
     if let Some(library) = &arguments.plugin {
         let needs = opweave::check::needs(library)?;
         let glibc = needs.glibc.map(|version| format!("glibc {version} or later"));
-        let needs: Vec<_> = needs.libraries.into_iter().chain(glibc).collect();
+        let python = needs.python.then(|| "Python".into());
+        let needs: Vec<_> = python.into_iter().chain(needs.libraries).chain(glibc).collect();
         let needs = if needs.is_empty() { "nothing".into() } else { needs.join(", ") };
         print(&format!("{}\n\n", printable(&format!("{} needs {needs}", library.display()))))?;
     }

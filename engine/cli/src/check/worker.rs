@@ -66,7 +66,12 @@ fn perform(
     // The check must see the plugin's own memory, and has its own idea of a hang.
     (config.custom_op_isolation, config.custom_op_timeout) = (Isolation::None, Duration::ZERO);
     config.custom_op_limits.clear();
-    let (engine, mut how) = (Engine::new(config)?, LoadOptions::default());
+    let mut how = LoadOptions::default();
+    if arguments.plugin.as_ref().map(check::needs).transpose()?.is_some_and(|needs| needs.python) {
+        // One worker, so that concurrent calls meet.
+        (how.isolated, config.cpu_threads) = (Some(true), 1);
+    }
+    let engine = Engine::new(config)?;
     how.options.clone_from(&arguments.options);
     arguments.plugin.iter().try_for_each(|library| plugins::load(&engine, library, &how))?;
     let mut operators = engine.operators();

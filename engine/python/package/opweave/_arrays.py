@@ -11,7 +11,7 @@ import numpy as np
 from numpy.ma import MaskedArray, is_masked
 from numpy.typing import NDArray
 
-from opweave._opweave import Offer, invalid_input, unsupported
+from opweave._opweave import Offer, error
 
 if TYPE_CHECKING:
     from typing_extensions import CapsuleType
@@ -27,6 +27,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "bool": np.dtype(bool),
     "string": np.dtype(object),
 }
+ENGINE_TYPES = {dtype: name for name, dtype in _DTYPES.items() if name != "bf16"}
 # For each narrow type: its name in ml_dtypes, and a type of NumPy's own that holds its values.
 _NARROW = {
     "i4": ("int4", "i8"),
@@ -66,8 +67,47 @@ def to_value(name: str, given: Any, types: list[str]) -> _Value:
     """What to pass for an input that has these of the engine's types, from the outside in."""
     try:
         return None if given is None else _value(given, types)
-    except (BufferError, OverflowError, TypeError, ValueError) as error:
-        raise invalid_input(f"input `{name}`: {error}") from error
+    except (BufferError, OverflowError, TypeError, ValueError) as cause:
+        raise error("invalid_input", f"input `{name}`: {cause}") from cause
+
+
+def to_array(what: str, given: Any, types: Sequence[str] = (), kind: str = "invalid_input") -> _Value:
+    """What to pass for a tensor that nothing converts later. An array keeps its type.
+
+    Python's own numbers get the first of `types` that can hold their kind.
+    """
+    try:
+        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+            return _capsule(given)
+        array = natural(given, types)
+        return _value(array, ["string" if array.dtype == object else "a tensor"])
+    except (BufferError, OverflowError, TypeError, ValueError) as cause:
+        raise error(kind, f"{what}: {cause}") from None
+
+
+def natural(given: Any, types: Sequence[str] = ()) -> NDArray[Any]:
+    """An array, with strings as objects. Python's numbers become `f32` or `i64` by default."""
+    if not isinstance(given, np.ndarray | np.generic | list | tuple | range | int | float | str | bytes):
+        if not hasattr(given, "__array__"):
+            found = "None" if given is None else f"a {type(given).__name__}"
+            raise TypeError(f"it must be an array, not {found}")
+        given = np.asarray(given)
+    if isinstance(given, np.ndarray) and given.dtype.kind not in "STU":
+        return given
+    array = np.asarray(given)
+    if array.dtype.kind in "OSTU":
+        return np.asarray(given, dtype=object)
+    if isinstance(given, np.generic) or (isinstance(given, list | tuple) and _holds_arrays(given)):
+        return array
+    usual = np.dtype(np.float32) if array.dtype == np.float64 else array.dtype
+    allowed = [_DTYPES[name] for name in types]
+    kinds = {"f": "f", "i": "iuf", "u": "uif"}.get(usual.kind, "") if array.size else "fiubO"
+    fitting = [dtype for kind in kinds for dtype in allowed if dtype.kind == kind]
+    return np.asarray(given, usual if usual in allowed or not fitting else fitting[0])
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    return bool(items) and isinstance(items[0], np.ndarray | np.generic)
 
 
 def to_output(name: str, value: _Output) -> Any:
@@ -84,9 +124,8 @@ def to_output(name: str, value: _Output) -> Any:
         return np.array([string.decode(*_UTF8) for string in strings], object).reshape(shape)
     narrow, bits = value
     if (dtype := numpy_type(narrow)) is None:
-        raise unsupported(
-            f"output `{name}` is {narrow}, which NumPy lacks; `pip install --upgrade ml_dtypes`"
-        )
+        why = f"output `{name}` is {narrow}, which NumPy lacks; `pip install --upgrade ml_dtypes`"
+        raise error("unsupported", why)
     return np.from_dlpack(Offer(bits)).view(dtype)
 
 
@@ -117,8 +156,8 @@ def _sequence(given: Any, types: list[str]) -> _Value:
     for index, item in enumerate(given):
         try:
             items.append(_value(item, types))
-        except (BufferError, OverflowError, TypeError, ValueError) as error:
-            raise ValueError(f"item {index}: {error}") from error
+        except (BufferError, OverflowError, TypeError, ValueError) as cause:
+            raise ValueError(f"item {index}: {cause}") from cause
     return items
 
 
@@ -133,8 +172,8 @@ def _map(given: Any, key_type: str, value_type: str) -> _Value:
         keys = _value(
             [*given] if key_type == "string" else [*map(operator.index, given)], [key_type]
         )
-    except TypeError as error:
-        raise TypeError(f"the keys must be {key_type}: {error}") from error
+    except TypeError as cause:
+        raise TypeError(f"the keys must be {key_type}: {cause}") from cause
     return {"keys": keys, "values": _value(list(given.values()), [value_type])}
 
 

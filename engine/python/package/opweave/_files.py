@@ -4,7 +4,7 @@ import hashlib
 import os
 from functools import cached_property
 
-from opweave._opweave import invalid_input
+from opweave._opweave import error
 
 # Stands for the content of a file that changed before it was asked for.
 _LOST = ""
@@ -26,9 +26,8 @@ class Files:
         # If there are more or fewer, the file that names them has changed.
         for (path, _), found, wanted in zip(self._versions, self.digests, expected, strict=False):
             if found != wanted or wanted == _LOST:
-                raise invalid_input(
-                    f"{path} has changed since the pickled predictor was made; make a new one"
-                )
+                why = f"{path} has changed since the pickled predictor was made; make a new one"
+                raise error("invalid_input", why)
 
 
 def _version(path: str) -> tuple[int, ...] | None:

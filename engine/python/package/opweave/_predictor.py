@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import tempfile
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opweave import _engine, _opweave
+from opweave import _engine, _loop, _opweave
 from opweave._arrays import SupportsDLPack, numpy_type, to_output, to_value
 from opweave._files import Files
-from opweave._plugin import Plugin
+from opweave._graph import Graph
+from opweave._operator import Definition
+from opweave._plugin import AnyPlugin, Path, Plugin, absolute, load_plugin, understand
 
 if TYPE_CHECKING:
     from opweave._opweave import _Description
 
-_Path = str | os.PathLike[str]
 _Input = ArrayLike | SupportsDLPack | Sequence[Any] | Mapping[Any, Any] | None
 
 
@@ -41,7 +44,7 @@ class ValueInfo:
 class _Recipe(TypedDict):
     """The arguments of a predictor."""
 
-    graph: str
+    graph: str | Graph
     plugins: list[tuple[str, _engine.Options]]
     math_threads: int | None
     device: str | None
@@ -59,14 +62,19 @@ class Predictor:
     _secrets: Mapping[str, list[str]] = {}
     # For each plugin's path: whether it was asked to be isolated.
     _isolated: Mapping[str, bool | None] = {}
+    _replaceable: frozenset[str] = frozenset()
+    # The functions and classes among its plugins.
+    _operators: Sequence[Callable[..., Any]] = ()
+    _only_outputs: list[str] | None = None
     # In a pickle: those of the files that it was made from.
     _digests: list[str] | None = None
 
     def __init__(
         self,
-        graph: _Path,
-        plugins: Iterable[_Path | Plugin | tuple[_Path, Mapping[str, str]]] = (),
+        graph: Path | Graph,
+        plugins: Iterable[AnyPlugin] = (),
         *,
+        outputs: Iterable[str] | None = None,
         math_threads: int | None = None,
         device: str | None = None,
         seed: int = 0,
@@ -74,25 +82,37 @@ class Predictor:
         """Reads and plans a graph.
 
         Args:
-            graph: A `.toml` pipeline or an `.onnx` model, which may be `hf://OWNER/REPO/FILE`.
-            plugins: Libraries to load first. Each is a path, a path and its options, or a `Plugin`.
+            graph: A `Graph`, or a `.toml` or `.onnx` file, which may be `hf://OWNER/REPO/FILE`.
+            plugins: What to load first. Each is a path, a path and its options, a `Plugin`, or an
+                operator that is written in Python.
+            outputs: Return only these, and leave out the nodes that they do not need. A name may
+                also be that of a value inside the graph.
             math_threads: How many threads one operator may keep busy.
             device: `"cpu"`, `"cuda"` or `"cuda:N"`, in place of `OPWEAVE_DEVICE`.
             seed: What the seeds that operators see are derived from.
         """
-        if isinstance(plugins, str | os.PathLike | Mapping | Plugin):
+        if isinstance(plugins, str | os.PathLike | Mapping | Plugin) or callable(plugins):
             raise TypeError("plugins must be a list of paths, (path, options) pairs or Plugins")
-        if not isinstance(graph, str | os.PathLike):
+        if isinstance(outputs, str):
+            raise TypeError("outputs must be a list of names")
+        if isinstance(graph, Graph):
+            graph, plugins = copy.copy(graph), [*plugins, *graph._operators]
+        elif isinstance(graph, str | os.PathLike):
+            graph = os.fspath(graph) if os.fspath(graph).startswith("hf://") else absolute(graph)
+        else:
             raise TypeError(
                 f"graph must be the path of a .onnx or .toml file, not {type(graph).__name__};"
                 " save a model that is in memory to a file first"
             )
-        graph = os.fspath(graph)
-        libraries = [_to_plugin(plugin) for plugin in plugins]
-        self._isolated = {_absolute(plugin.path): plugin.isolated for plugin in libraries}
+        understood = [understand(plugin) for plugin in plugins]
+        libraries = [it for it in understood if isinstance(it, Plugin)]
+        self._operators = [it.target for it in understood if isinstance(it, Definition)]
+        self._only_outputs = None if outputs is None else list(outputs)
+        self._replaceable = frozenset(absolute(it.path) for it in libraries if it.replaceable)
+        self._isolated = {absolute(plugin.path): plugin.isolated for plugin in libraries}
         self._recipe = _Recipe(
-            graph=graph if graph.startswith("hf://") else _absolute(graph),
-            plugins=[(_absolute(plugin.path), dict(plugin.options or {})) for plugin in libraries],
+            graph=graph,
+            plugins=[(absolute(plugin.path), dict(plugin.options or {})) for plugin in libraries],
             math_threads=math_threads,
             device=device,
             seed=seed,
@@ -128,8 +148,10 @@ class Predictor:
         Raises:
             Error: If an input is wrong, an operator fails or the time runs out.
         """
-        native, outputs = self._native(), None
-        is_main_thread = threading.get_ident() == _engine.main_thread
+        native, outputs, thread = self._native(), None, threading.get_ident()
+        is_main_thread = thread == _engine.main_thread
+        if thread == _loop.thread:
+            _loop.refuse_to_block("`run`", "`await predictor.run_async(...)`")
         if type(inputs) is dict:
             outputs = native.run(inputs, False, timeout, priority, is_main_thread)
         if outputs is None:
@@ -138,6 +160,23 @@ class Predictor:
             if type(value) is not np.ndarray:
                 outputs[name] = to_output(name, value)
         return outputs
+
+    async def run_async(
+        self,
+        inputs: Mapping[str, _Input],
+        *,
+        timeout: float | None = None,
+        priority: Literal["low", "normal", "high"] = "normal",
+    ) -> dict[str, Any]:
+        """Like `run`, for `asyncio`. It holds no thread, and cancelling the task cancels the run."""
+        if _opweave.is_in_operator():  # Its run nests, so that it needs no free thread.
+            return self.run(inputs, timeout=timeout, priority=priority)
+        native = self._native()
+        outputs = await _loop.outputs_of(native.start(_prepare(native, inputs), timeout, priority))
+        return {
+            name: value if type(value) is np.ndarray else to_output(name, value)
+            for name, value in outputs.items()
+        }
 
     def clone(self) -> Predictor:
         """One that shares the plan and the weights, and whose ordered state starts anew."""
@@ -183,6 +222,8 @@ class Predictor:
         if self._planned is None:
             return None
         engine, inherited = _engine.get(), self._planned[1]
+        for operator in self._operators:
+            load_plugin(operator)
         try:
             native = engine.inherit(inherited, _engine.fork_number)
         except _opweave.Error:
@@ -194,10 +235,12 @@ class Predictor:
     def _plan(self) -> _opweave.Predictor:
         engine, recipe = _engine.get(), self._recipe
         self._load_plugins()
-        native, paths = engine.predictor(
-            recipe["graph"], recipe["math_threads"], recipe["device"], recipe["seed"]
-        )
-        files = Files([*map(_absolute, paths), *(path for path, _ in recipe["plugins"])])
+        how = recipe["math_threads"], recipe["device"], recipe["seed"], self._only_outputs
+        if isinstance(graph := recipe["graph"], Graph):
+            native, paths = _plan_graph(graph, lambda path: engine.predictor(path, *how))
+        else:
+            native, paths = engine.predictor(graph, *how)
+        files = Files([*map(absolute, paths), *(path for path, _ in recipe["plugins"])])
         if self._digests is not None:
             files.check(self._digests)
         self._planned, self._files = (engine, native), files
@@ -207,27 +250,33 @@ class Predictor:
         plugins, secrets = [], {}
         for path, given in self._recipe["plugins"]:
             withheld = [name for name in self._secrets.get(path, ()) if name not in given]
-            isolated = self._isolated.get(path)
-            options, secrets[path] = _engine.load_plugin(path, given, withheld, isolated)
+            how = self._isolated.get(path), path in self._replaceable
+            options, secrets[path] = _engine.load_plugin(path, given, withheld, *how)
             plugins.append((path, options))
         self._secrets, self._recipe["plugins"] = secrets, plugins
+        for operator in self._operators:
+            load_plugin(operator)
 
 
-def _to_plugin(given: _Path | Plugin | tuple[_Path, Mapping[str, str]]) -> Plugin:
-    if isinstance(given, Plugin):
-        return given
-    return Plugin(*given) if isinstance(given, tuple) else Plugin(given)
+def _plan_graph(
+    graph: Graph, plan: Callable[[str], tuple[_opweave.Predictor, list[str]]]
+) -> tuple[_opweave.Predictor, list[str]]:
+    """Goes through a file, so that a graph means what it would if it were saved."""
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(path := os.path.join(folder, "graph.toml"))
+        try:
+            native, paths = plan(path)
+        except _opweave.Error as error:
+            error.message = error.message.replace(path, "the graph")
+            error.args = (str(error).replace(path, "the graph"),)
+            raise
+    return native, [path for path in paths if not path.startswith(folder)]
 
 
 def _prepare(native: _opweave.Predictor, inputs: Mapping[str, _Input]) -> dict[str, object]:
     if not hasattr(inputs, "items"):
         raise TypeError(f"inputs must map names to arrays, not be a {type(inputs).__name__}")
     return {name: to_value(name, given, native.input_types(name)) for name, given in inputs.items()}
-
-
-def _absolute(path: _Path) -> str:
-    """Unlike `os.path.abspath`, this keeps the meaning of `..` after a link."""
-    return os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def _describe(descriptions: list[_Description]) -> tuple[ValueInfo, ...]:

@@ -77,7 +77,7 @@ impl Engine {
         (is_plain && !self.scheduler().is_inherited()).then_some(())?;
         let (operator, opset) =
             self.0.resources.registry.catalog().get(domain, name, node.opset)?;
-        let attrs = attrs::resolve(&operator.info.attrs, &node.attrs).ok()?;
+        let attrs = attrs::resolve(&operator.info, &node.attrs).ok()?;
         let ports = operator.info.outputs.len();
         let num_outputs = if let Outputs::Count(count) = node.outputs { count } else { ports };
         let spec = NodeSpec { name: node.name.clone().into(), operator, opset, attrs, num_outputs };

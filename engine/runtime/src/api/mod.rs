@@ -5,6 +5,7 @@ mod describe;
 mod draw;
 mod engine;
 mod fork;
+pub mod hosted;
 mod inputs;
 mod predictor;
 pub(crate) mod reader;

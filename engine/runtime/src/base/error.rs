@@ -1,6 +1,8 @@
 //! The engine's error.
 
+use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use opweave_scheduler::ErrorKind;
@@ -26,6 +28,7 @@ struct Details {
     data: Option<String>,
     /// Whether it only says that a source has no more data.
     is_end_of_data: bool,
+    cause: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// The node in which an error arose.
@@ -47,6 +50,7 @@ impl Error {
             origin: None,
             data: None,
             is_end_of_data: false,
+            cause: None,
         }))
     }
 
@@ -107,6 +111,18 @@ impl Error {
 
     pub(crate) fn origin(&self) -> Option<&Origin> {
         self.0.origin.as_ref()
+    }
+
+    /// Adds the exception of an operator in another language. Only a `String` leaves a worker.
+    #[doc(hidden)]
+    pub fn caused_by(mut self, cause: impl Any + Send + Sync) -> Self {
+        self.0.cause = Some(Arc::new(cause));
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn exception(&self) -> Option<&(dyn Any + Send + Sync)> {
+        self.0.cause.as_deref()
     }
 
     /// Names the records that caused it.

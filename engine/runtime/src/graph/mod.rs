@@ -7,6 +7,7 @@ mod unsupported;
 mod value;
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -102,6 +103,20 @@ impl Graph {
         self
     }
 
+    /// Has runs return only these, in this order, so that nodes which only the rest need are left
+    /// out. A name that is not an output's may be that of any value in the graph.
+    pub fn only_outputs(mut self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        let (outputs, declared) = (mem::take(&mut self.outputs), mem::take(&mut self.declared));
+        for name in names {
+            let name = name.as_ref();
+            let at = outputs.iter().position(|(known, _)| known == name);
+            let unknown = || ValueInfo { name: name.into(), ..ValueInfo::default() };
+            self.declared.push(at.and_then(|at| declared.get(at).cloned()).unwrap_or_else(unknown));
+            self = self.output(name, at.map_or(name, |at| &outputs[at].1));
+        }
+        self
+    }
+
     /// The inputs that a run must be given.
     pub fn inputs(&self) -> &[Input] {
         &self.inputs
@@ -129,6 +144,8 @@ pub struct Node {
     /// The port, or `None` for the next position, and the value; an empty one omits the input.
     pub(crate) inputs: Vec<(Option<String>, String)>,
     pub(crate) outputs: Outputs,
+    /// For a node of a custom domain in an ONNX model, if that declares them all.
+    pub(crate) output_types: Vec<DType>,
     /// `None` is that of the model around it, or else the predictor's.
     pub(crate) device: Option<Device>,
     pub(crate) subgraphs: BTreeMap<String, Arc<Graph>>,
@@ -234,7 +251,19 @@ impl Node {
 
     pub(crate) fn with_body(name: &str, body: Body) -> Self {
         let (opset, attrs, file_names, inputs, device, subgraphs, captures) = Default::default();
-        let (name, outputs) = (name.into(), Outputs::Declared);
-        Self { name, body, opset, attrs, file_names, inputs, outputs, device, subgraphs, captures }
+        let (name, outputs, output_types) = (name.into(), Outputs::Declared, vec![]);
+        Self {
+            name,
+            body,
+            opset,
+            attrs,
+            file_names,
+            inputs,
+            outputs,
+            output_types,
+            device,
+            subgraphs,
+            captures,
+        }
     }
 }

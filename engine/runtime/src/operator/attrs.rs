@@ -7,8 +7,8 @@ use opweave_abi as abi;
 
 use crate::base::{Error, Result, ensure, list};
 use crate::graph::Attr;
-use crate::operator::AttrInfo;
 use crate::operator::host::raw;
+use crate::operator::{AttrInfo, OperatorInfo};
 use crate::tensor::DType;
 
 /// The name of an element kind.
@@ -23,19 +23,16 @@ pub(crate) fn kind_name(code: u32) -> Result<&'static str> {
     })
 }
 
-/// One value for each declared attribute, converted to its kind and with defaults filled in.
+/// One value for each declared attribute, converted to its kind and with defaults filled in. For an
+/// operator with open attributes, the name and the value of each other one follow.
 pub(crate) fn resolve(
-    declared: &[AttrInfo],
+    OperatorInfo { attrs: declared, open_attrs, .. }: &OperatorInfo,
     given: &BTreeMap<String, Attr>,
 ) -> Result<Vec<Option<Attr>>> {
-    for name in given.keys() {
-        let mut names = declared.iter().map(|attr| &attr.name);
-        let known = names.clone();
-        ensure!(
-            names.any(|known| known == name),
-            "it has no attribute `{name}`; it has {}",
-            list(known)
-        );
+    let (names, mut others) = (|| declared.iter().map(|attr| &attr.name), vec![]);
+    for (name, value) in given.iter().filter(|(name, _)| names().all(|known| known != *name)) {
+        ensure!(*open_attrs, "it has no attribute `{name}`; it has {}", list(names()));
+        others.extend([name.as_str().into(), convert(&undeclared(name, value), value)?]);
     }
     let value = |attr: &AttrInfo| match given.get(&attr.name) {
         Some(value) => convert(attr, value).map(Some),
@@ -44,7 +41,27 @@ pub(crate) fn resolve(
         }
         None => Ok(attr.default.clone()),
     };
-    declared.iter().map(value).collect()
+    declared.iter().map(value).chain(others.into_iter().map(|it| Ok(Some(it)))).collect()
+}
+
+/// The declaration that a value suggests.
+fn undeclared(name: &str, value: &Attr) -> AttrInfo {
+    fn code(value: &Attr) -> u32 {
+        match value {
+            Attr::Bool(_) | Attr::Int(_) => abi::ATTR_INT,
+            Attr::Float(_) => abi::ATTR_FLOAT,
+            Attr::String(_) => abi::ATTR_STRING,
+            Attr::Tensor(_) => abi::ATTR_TENSOR,
+            Attr::List(elements) => elements.iter().map(code).max().unwrap_or(abi::ATTR_INT),
+            Attr::Numbers(all) if all.dtype() == DType::I64 => abi::ATTR_INT,
+            Attr::Numbers(_) => abi::ATTR_FLOAT,
+        }
+    }
+
+    let (code, list) = (code(value), matches!(value, Attr::List(_) | Attr::Numbers(_)));
+    let (kind, (doc, required, default, is_file)) = (kind_name(code), Default::default());
+    let (name, kind) = (name.into(), kind.unwrap_or_default());
+    AttrInfo { name, doc, kind, list, required, default, code, is_file }
 }
 
 pub(crate) fn convert(attr: &AttrInfo, value: &Attr) -> Result<Attr> {
@@ -131,6 +148,7 @@ pub(crate) unsafe fn named_from_abi(attrs: &[abi::NamedAttr]) -> Result<BTreeMap
 /// Resolved values as the ABI wants them, with the arrays that they point into.
 pub(crate) struct Lowered<'a> {
     pub(crate) raw: Vec<abi::AttrValue>,
+    pub(crate) others: Vec<abi::NamedAttr>,
     _arrays: Vec<Box<dyn Any>>,
     _values: &'a [Option<Attr>],
 }
@@ -176,6 +194,14 @@ impl<'a> Lowered<'a> {
             abi::AttrValue { kind, count: elements.len() as u64, data }
         };
         let raw = declared.iter().zip(values).map(&mut lower).collect();
-        Self { raw, _arrays: arrays, _values: values }
+        let others = values.get(declared.len()..).unwrap_or_default().chunks(2);
+        let others = others.filter_map(|pair| match pair {
+            [Some(Attr::String(name)), held @ Some(value)] => Some(abi::NamedAttr {
+                name: abi::Str::new(name),
+                value: lower((&undeclared("", value), held)),
+            }),
+            _ => None,
+        });
+        Self { raw, others: others.collect(), _arrays: arrays, _values: values }
     }
 }

@@ -16,7 +16,7 @@ use crate::operator::host::raw;
 use crate::operator::{AttrInfo, OperatorInfo, PortInfo};
 use crate::tensor::Tensor;
 
-const OPERATOR_FLAGS: u32 = abi::OPERATOR_FINISHES_LATER;
+const OPERATOR_FLAGS: u32 = abi::OPERATOR_FINISHES_LATER | abi::OPERATOR_OPEN_ATTRIBUTES;
 const OUTPUT_FLAGS: u32 = abi::PORT_OPTIONAL | abi::PORT_VARIADIC | abi::PORT_HOST;
 const INPUT_FLAGS: u32 = OUTPUT_FLAGS | abi::PORT_MUTATED | abi::PORT_SHAPE_ONLY;
 /// The most outputs of one node.
@@ -36,7 +36,7 @@ pub(crate) struct Operator {
     /// One that cannot be read matters only to whoever checks the operator.
     pub(crate) examples: Vec<Result<Example>>,
     /// Keeps the contexts valid.
-    pub(super) plugin: Arc<Instance>,
+    pub(crate) plugin: Arc<Instance>,
 }
 
 /// A call that an operator gives as an example.
@@ -94,6 +94,8 @@ impl Operator {
                 inputs: ports(raw.inputs, raw.num_inputs, INPUT_FLAGS)?,
                 outputs: ports(raw.outputs, raw.num_outputs, OUTPUT_FLAGS)?,
                 attrs: attrs.iter().map(|attr| read_attr(attr, plugin)).collect::<Result<_>>()?,
+                open_attrs: raw.flags & abi::OPERATOR_OPEN_ATTRIBUTES != 0,
+                backward: Some(raw::text(raw.backward)).filter(|name| !name.is_empty()),
                 pure: raw.hints & (abi::OPERATOR_HINT_PURE | abi::OPERATOR_HINT_RANDOM)
                     == abi::OPERATOR_HINT_PURE,
                 never_blocks: raw.hints & abi::OPERATOR_HINT_NEVER_BLOCKS != 0,

@@ -6,14 +6,16 @@ use object::elf::DT_NEEDED;
 use object::read::elf::{Dyn, ElfFile64};
 use object::{Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ObjectSymbol};
 
+use super::format::Format;
 use crate::base::{Error, Result, ensure};
 
 pub(super) const ENTRY: &str = "opweave_plugin_init";
+pub(super) const ORT_ENTRY: &str = "RegisterCustomOps";
 
-type Elf<'a> = ElfFile64<'a, LittleEndian>;
+pub(super) type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
 /// Refuses a file that the dynamic linker would crash on or report badly, before any of it runs.
-pub(crate) fn check(bytes: &[u8]) -> Result<Elf<'_>> {
+pub(crate) fn check(bytes: &[u8]) -> Result<(Elf<'_>, Format)> {
     ensure!(bytes.starts_with(b"\x7fELF"), "it is not a shared library");
     let file = Elf::parse(bytes).map_err(damaged)?;
     ensure!(file.kind() == ObjectKind::Dynamic, "it is not a shared library");
@@ -28,14 +30,21 @@ pub(crate) fn check(bytes: &[u8]) -> Result<Elf<'_>> {
         file.architecture()
     );
     file.segments().try_for_each(|segment| segment.data().map(drop)).map_err(damaged)?;
+    let exports =
+        |name| file.dynamic_symbols().any(|it| it.is_definition() && it.name() == Ok(name));
     // A file stripped of its section headers shows no symbols, and is left to the linker.
-    let mut symbols = file.dynamic_symbols().peekable();
+    if file.dynamic_symbols().next().is_none() || exports(ENTRY) {
+        return Ok((file, Format::Plugin));
+    }
     ensure!(
-        symbols.peek().is_none()
-            || symbols.any(|found| found.is_definition() && found.name() == Ok(ENTRY)),
-        "it is not an opweave plugin: it does not export {ENTRY} (in Rust, add `export_plugin!`)"
+        exports(ORT_ENTRY),
+        "it is not an opweave plugin: it does not export {ENTRY} (in Rust, add `export_plugin!`), \
+         nor ONNX Runtime's {ORT_ENTRY}"
     );
-    Ok(file)
+    let mut imports = file.dynamic_symbols().filter(|it| it.is_undefined() && !it.is_weak());
+    let needs_python = imports.any(|it| it.name().is_ok_and(|name| name.starts_with("PyErr_")))
+        && !needs(&file)?.0.iter().any(|library| library.starts_with("libpython"));
+    Ok((file, if needs_python { Format::OrtForPython } else { Format::Ort }))
 }
 
 /// The shared libraries that a file names, and the versions of their symbols that it uses.
@@ -64,6 +73,6 @@ pub(crate) fn needs(file: &Elf<'_>) -> Result<(Vec<String>, Vec<String>)> {
     Ok((libraries, versions))
 }
 
-fn damaged(why: object::Error) -> Error {
+pub(super) fn damaged(why: object::Error) -> Error {
     Error::invalid(format_args!("it is truncated or damaged ({why})"))
 }

@@ -28,6 +28,10 @@ pub struct OperatorInfo {
     pub outputs: Vec<PortInfo>,
     /// Its attributes.
     pub attrs: Vec<AttrInfo>,
+    /// Whether a node may set other attributes too.
+    pub open_attrs: bool,
+    /// The name of the operator in its domain that computes its gradients.
+    pub backward: Option<String>,
     /// Whether its outputs depend only on its inputs and attributes.
     pub pure: bool,
     /// Whether it runs on the compute pool and not on the custom-op pool.
@@ -44,6 +48,12 @@ impl fmt::Display for OperatorInfo {
 }
 
 impl OperatorInfo {
+    /// How many outputs a call gets if it does not say: the first, and all that are not optional.
+    pub(crate) fn usual_outputs(&self) -> usize {
+        let last_required = self.outputs.iter().rposition(|port| !port.optional);
+        self.outputs.len().min(last_required.unwrap_or(0) + 1)
+    }
+
     /// The names of the [subgraphs](crate::Node::subgraph) that a node of it needs.
     pub fn subgraphs(&self) -> &'static [&'static str] {
         match (&self.plugin, &*self.domain, &*self.name) {

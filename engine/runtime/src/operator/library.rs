@@ -14,11 +14,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use dlopen2::raw::Library;
-use opweave_abi as abi;
 use parking_lot::Mutex;
 
-use super::elf;
+use super::format::{Code, Format};
 use super::math::MathLibraries;
+use super::{elf, ort_library};
 use crate::base::{Error, ErrorKind, Result, ensure};
 
 /// The length and a hash of a file's content.
@@ -27,13 +27,6 @@ pub(super) type Fingerprint = (usize, u64);
 /// What each path held when this process first mapped it. The dynamic linker knows a library by its
 /// path, and would silently answer with that old code.
 static MAPPED: Mutex<BTreeMap<PathBuf, Fingerprint>> = Mutex::new(BTreeMap::new());
-
-/// A library that is mapped.
-#[derive(Clone, Copy)]
-pub(super) struct Code {
-    pub(super) init: abi::PluginInit,
-    pub(super) math: MathLibraries,
-}
 
 /// A copy of a library, beside it so that `$ORIGIN` means the same. Dropping it removes the file.
 pub(crate) struct HiddenCopy(pub(super) PathBuf);
@@ -84,6 +77,37 @@ impl LibraryFile {
         Ok(Self { path, bytes, _file: file, version })
     }
 
+    /// Refuses one that is damaged, or is no plugin.
+    pub(crate) fn format(&self) -> Result<Format> {
+        match is_script(&self.path) {
+            true => Ok(Format::Script),
+            false => elf::check(&self.bytes).map(|(_, format)| format),
+        }
+    }
+
+    /// Makes it ready to start. A plugin that `is_replaceable` is mapped from a copy.
+    ///
+    /// # Safety
+    /// As for `map`.
+    pub(super) unsafe fn code(
+        &self,
+        format: Format,
+        content: Fingerprint,
+        is_replaceable: bool,
+    ) -> Result<(Code, Option<HiddenCopy>)> {
+        let needs_copy = is_replaceable && format == Format::Plugin;
+        let copy = needs_copy.then(|| HiddenCopy::write(self)).transpose()?;
+        // SAFETY: the caller's promise. Nothing writes to the copy.
+        let code = unsafe {
+            match format {
+                Format::Plugin => self.map(copy.as_ref().map(|copy| &*copy.0), content)?,
+                Format::Script => Code::Script(self.path.as_path().into(), self.bytes[..].into()),
+                _ => ort_library::map(&self.path, &self.bytes, content)?,
+            }
+        };
+        Ok((code, copy))
+    }
+
     pub(super) fn fingerprint(&self) -> Fingerprint {
         (self.bytes.len(), xxhash_rust::xxh64::xxh64(&self.bytes, 0))
     }
@@ -99,7 +123,7 @@ impl LibraryFile {
     ///
     /// # Safety
     /// The library must keep the rules of the ABI, and not be overwritten in place.
-    pub(super) unsafe fn map(&self, copy: Option<&Path>, content: Fingerprint) -> Result<Code> {
+    unsafe fn map(&self, copy: Option<&Path>, content: Fingerprint) -> Result<Code> {
         let (path, mut mapped) = (copy.unwrap_or(&self.path), MAPPED.lock());
         ensure!(
             mapped.get(path).is_none_or(|&first| first == content),
@@ -123,7 +147,7 @@ impl LibraryFile {
 }
 
 impl Code {
-    /// Maps a file that another process has checked.
+    /// Maps a plugin library that another process has checked.
     ///
     /// # Safety
     /// The library must keep the rules of the ABI.
@@ -136,15 +160,19 @@ impl Code {
         let library = ManuallyDrop::new(library);
         // SAFETY: by the ABI, the symbol has this type.
         let init = unsafe { library.symbol(elf::ENTRY) }.map_err(refused)?;
-        Ok(Self { init, math: MathLibraries::of(&library) })
+        Ok(Self::Plugin(init, MathLibraries::of(&library)))
     }
 }
 
-fn open(path: &Path) -> Result<Library> {
+fn is_script(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "py")
+}
+
+pub(super) fn open(path: &Path) -> Result<Library> {
     Library::open_with_flags(path, Some(libc::RTLD_NOW | libc::RTLD_LOCAL)).map_err(refused)
 }
 
-fn refused(error: dlopen2::Error) -> Error {
+pub(super) fn refused(error: dlopen2::Error) -> Error {
     match error {
         dlopen2::Error::OpeningLibraryError(why) | dlopen2::Error::SymbolGettingError(why) => {
             Error::invalid(why)

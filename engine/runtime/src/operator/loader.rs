@@ -5,10 +5,10 @@ use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use super::host::Loading;
-use super::library::{Code, Fingerprint, HiddenCopy, LibraryFile};
+use super::format::{Code, Format, SCRIPT_LOADER};
+use super::library::{Fingerprint, LibraryFile};
 use super::options::{self, Options};
-use super::{Instance, Operator, Registry, Resources, elf, isolation};
+use super::{Instance, Operator, Registry, Resources, isolation};
 use crate::base::{Config, Error, Isolation, Result, ensure, log_safely};
 
 /// How a plugin library is loaded.
@@ -27,7 +27,7 @@ pub struct LoadOptions {
 #[derive(Clone)]
 enum Place {
     Here(Code),
-    Worker(Arc<LibraryFile>),
+    Worker(Arc<LibraryFile>, Format),
 }
 
 /// A library that one engine has loaded.
@@ -91,8 +91,7 @@ unsafe fn load_with(
     // Before the file is read, so that of two replacements the later content stays.
     let mut libraries = registry.libraries.lock();
     let file = LibraryFile::read(path)?;
-    elf::check(&file.bytes)?;
-    let content = file.fingerprint();
+    let (format, content) = (file.format()?, file.fingerprint());
 
     let is_replaced = |old: &Loaded| is_replaceable && old.replaced_through == replaced_through;
     let replaced = libraries.iter().position(is_replaced);
@@ -120,12 +119,14 @@ unsafe fn load_with(
     }
 
     let isolated = isolated.or(replaced.map(|at| libraries[at].is_isolated()));
-    let (place, copy) = if isolated.unwrap_or(config.custom_op_isolation == Isolation::Process) {
-        (Place::Worker(Arc::new(file)), None)
+    let by_default = config.custom_op_isolation == Isolation::Process
+        || (format == Format::Script && SCRIPT_LOADER.get().is_none());
+    let (place, copy) = if isolated.unwrap_or(by_default) {
+        (Place::Worker(Arc::new(file), format), None)
     } else {
-        let copy = is_replaceable.then(|| HiddenCopy::write(&file)).transpose()?;
-        // SAFETY: the caller's promise. Nothing writes to the copy.
-        (Place::Here(unsafe { file.map(copy.as_ref().map(|copy| &*copy.0), content)? }), copy)
+        // SAFETY: the caller's promise.
+        let (code, copy) = unsafe { file.code(format, content, is_replaceable)? };
+        (Place::Here(code), copy)
     };
     // SAFETY: as above.
     let (instance, operators) =
@@ -166,7 +167,7 @@ pub(crate) fn inherit(resources: &Resources, config: &Config, parent: &Registry)
 
 impl Loaded {
     fn is_isolated(&self) -> bool {
-        matches!(self.place, Place::Worker(_))
+        matches!(self.place, Place::Worker(..))
     }
 }
 
@@ -182,24 +183,10 @@ impl Place {
     ) -> Result<(Arc<Instance>, Vec<Operator>)> {
         match self {
             // SAFETY: the caller's promise.
-            Self::Here(code) => unsafe { start(*code, options) },
-            Self::Worker(file) => isolation::load(resources, config, file, options, is_replaceable),
+            Self::Here(code) => unsafe { code.start(options) },
+            Self::Worker(file, format) => {
+                isolation::load(resources, config, file, *format, options, is_replaceable)
+            }
         }
     }
-}
-
-/// Calls a library's entry point.
-///
-/// # Safety
-/// As for `load`.
-pub(super) unsafe fn start(
-    code: Code,
-    options: &Options,
-) -> Result<(Arc<Instance>, Vec<Operator>)> {
-    let options: Vec<_> = options.iter().map(|(name, value)| (&**name, &**value)).collect();
-    // SAFETY: the caller's promise.
-    let (instance, mut operators) =
-        unsafe { Loading::run(&options, false, |host, loader| (code.init)(host, loader))? };
-    operators.iter_mut().for_each(|operator| operator.math = code.math);
-    Ok((instance, operators))
 }

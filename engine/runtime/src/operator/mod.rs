@@ -5,6 +5,7 @@ pub(crate) mod attrs;
 mod cache;
 mod description;
 pub(crate) mod elf;
+pub(crate) mod format;
 pub(crate) mod host;
 pub(crate) mod info;
 pub(crate) mod isolation;
@@ -12,6 +13,7 @@ pub(crate) mod library;
 pub(crate) mod loader;
 mod math;
 pub(crate) mod options;
+mod ort_library;
 mod registry;
 mod resources;
 

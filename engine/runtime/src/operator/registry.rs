@@ -28,6 +28,8 @@ pub(crate) struct Registry {
     pub(super) libraries: Mutex<Vec<loader::Loaded>>,
     /// Keeps a plugin without operators alive too.
     instances: Mutex<Vec<Arc<Instance>>>,
+    /// The in-process plugins that may be replaced, by their keys.
+    replaceable: Mutex<BTreeMap<String, Arc<Instance>>>,
 }
 
 impl Registry {
@@ -44,6 +46,25 @@ impl Registry {
         // SAFETY: the SDK keeps the rules of the ABI.
         unsafe { self.add_raw(name.is_none(), init) }
             .map_err(|error| error.context(format_args!("plugin `{}`", name.unwrap_or("built-in"))))
+    }
+
+    /// Adds operators of this program, in place of those that were added with the same key.
+    pub(crate) fn replace_in_process(
+        &self,
+        key: &str,
+        name: &str,
+        setup: impl FnOnce(&mut Plugin<'_>) -> opweave_plugin::Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the SDK keeps the rules of the ABI, and gets the arguments of an entry point.
+        let (instance, operators) = unsafe {
+            let init =
+                |host, loader| opweave_plugin::__private::init(host, loader, name, "", setup);
+            Loading::run(&[], false, init)?
+        };
+        let mut replaceable = self.replaceable.lock();
+        self.add(instance.clone(), operators, replaceable.get(key))?;
+        replaceable.insert(key.into(), instance);
+        Ok(())
     }
 
     /// Adds the operators that a plugin's entry point registers.

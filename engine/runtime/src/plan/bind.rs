@@ -1,5 +1,6 @@
 //! Checks a node against its operator or model, and puts its inputs in the order of the ports.
 
+use std::borrow::Cow;
 use std::cell::LazyCell;
 use std::collections::HashMap;
 
@@ -17,7 +18,12 @@ pub(super) fn bind(
 ) -> Result<Vec<Option<ValueId>>> {
     let info = &spec.operator.info;
     let inputs = arrange(node, info.inputs.iter().map(|port| port.name.as_str()), values)?;
-    spec.attrs = attrs::resolve(&info.attrs, &node.attrs)?;
+    let mut given = Cow::Borrowed(&node.attrs);
+    if info.open_attrs && !node.output_types.is_empty() {
+        let names = Attr::List(node.output_types.iter().map(|dtype| dtype.name().into()).collect());
+        given.to_mut().entry(opweave_ort::OUTPUT_TYPES.into()).or_insert(names);
+    }
+    spec.attrs = attrs::resolve(info, &given)?;
     for name in node.subgraphs.keys() {
         ensure!(info.subgraphs().contains(&&**name), "it takes no subgraph `{name}`");
     }

@@ -25,6 +25,7 @@ use syn::{Attribute, Error, Expr, Lit, Meta, Result, parse_macro_input};
 /// | `opsets = 1..=3` | The versions of the domain that it serves, in place of all |
 /// | `pure`, `never_blocks` | The promises of the `Operator` methods of these names |
 /// | `infer = function` | Type and shape inference |
+/// | `backward = "NMSGrad"` | The operator that computes its gradients |
 /// | `example = Example::new()...` | An example; may be repeated |
 ///
 /// Parameters come in any order: `In<T, RANK>`, `Option<In<T, RANK>>` and `Out<T, RANK>` are the

@@ -46,6 +46,7 @@ impl Options {
             "name" => self.name = Some(value(meta, "\"KeepBoxes\"")?),
             "opsets" => method("1..=3")?,
             "infer" => method("function")?,
+            "backward" => method("\"SnakeGrad\"")?,
             "example" => method("Example::new().input(...)")?,
             flag if PROPERTIES.contains(&flag) && meta.input.peek(Token![=]) => {
                 return refuse(key, format_args!("write `{key}` alone, or leave it out"));
@@ -53,8 +54,9 @@ impl Options {
             flag if PROPERTIES.contains(&flag) => self.methods.push(quote!(.#key())),
             _ => {
                 let properties = PROPERTIES.join("`, `");
-                let known =
-                    format!("`domain`, `name`, `opsets`, `{properties}`, `infer` or `example`");
+                let known = format!(
+                    "`domain`, `name`, `opsets`, `{properties}`, `infer`, `backward` or `example`"
+                );
                 return refuse(key, format_args!("there is no argument `{key}`: write {known}"));
             }
         }

@@ -12,6 +12,7 @@ use super::loading::{Registered, Registry, expect_clean, list};
 use super::memory::{CPU, Memory, Tensor};
 use super::services::{serve, to_result};
 use crate::attr::Lowered;
+use crate::boundary::text;
 use crate::{AttrValue, DType, Error, Port, Result, ensure};
 
 /// A use of an operator, with its attributes and its number of outputs checked.
@@ -20,6 +21,8 @@ pub(super) struct Spec {
     pub(super) num_outputs: usize,
     opset: i64,
     attrs: Vec<Option<AttrValue>>,
+    /// Those that an operator with open attributes has not declared.
+    other_attrs: Vec<(String, AttrValue)>,
 }
 
 /// What inference said of an output. Negative sizes are unknown.
@@ -42,12 +45,16 @@ impl Spec {
         outputs: Option<usize>,
     ) -> Result<Self> {
         let (operator, opset) = registry.find(name, opset)?;
-        let (attrs, ports) = (attrs::resolve(&operator.attrs, attrs)?, &operator.outputs);
+        let is_open = operator.raw.flags & abi::OPERATOR_OPEN_ATTRIBUTES != 0;
+        let is_other = |name: &String| is_open && operator.attrs.iter().all(|it| it.name != *name);
+        let (other_attrs, attrs): (_, Vec<_>) =
+            attrs.iter().cloned().partition(|it| is_other(&it.0));
+        let (attrs, ports) = (attrs::resolve(&operator.attrs, &attrs)?, &operator.outputs);
         let num_outputs = outputs.unwrap_or(ports.len());
         let is_spare = |port: &Port| port.has(abi::PORT_OPTIONAL);
         let fits = takes(ports, num_outputs) && ports.iter().skip(num_outputs).all(is_spare);
         ensure!(fits, "it was asked for {num_outputs} outputs, but gives {}", names(ports));
-        Ok(Self { operator, num_outputs, opset, attrs })
+        Ok(Self { operator, num_outputs, opset, attrs, other_attrs })
     }
 
     /// Checks the inputs of a run, and tells what the operator infers from their types and shapes.
@@ -133,6 +140,10 @@ impl Spec {
                 _ => abi::AttrValue::NONE,
             })
             .collect();
+        let values: Vec<_> = self.other_attrs.iter().map(|it| Lowered::new(&it.1)).collect();
+        let others: Vec<_> = (self.other_attrs.iter().zip(&values))
+            .map(|((name, _), value)| abi::NamedAttr { name: text(name), value: value.raw })
+            .collect();
         let mut planning = Planning {
             inputs: inputs.iter().map(known).collect(),
             outputs: vec![Inferred::default(); self.num_outputs],
@@ -147,6 +158,9 @@ impl Spec {
             inputs: planning.inputs.as_ptr(),
             num_inputs: inputs.len() as u64,
             num_outputs: self.num_outputs as u64,
+            other_attrs: others.as_ptr(),
+            num_other_attrs: others.len() as u64,
+            name: text("test"),
         };
         callback(ptr::from_mut(&mut planning).cast(), &args).map(|()| planning)
     }

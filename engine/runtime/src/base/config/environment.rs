@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::table::{LIMITS, PATH, PROFILE, Row, TABLE, WORKER};
+use super::table::{LIMITS, PATH, PROFILE, PYTHON, Row, TABLE, WORKER};
 use super::{Config, EngineType, Isolation, LogLevel};
 use crate::base::{Error, Result};
 
@@ -29,6 +29,8 @@ impl Config {
             changed.profile = (!value.is_empty()).then(|| value.into());
         } else if row.name == WORKER {
             changed.custom_op_worker = (!value.is_empty()).then(|| value.into());
+        } else if row.name == PYTHON {
+            changed.custom_op_python = (!value.is_empty()).then(|| value.into());
         } else if row.name == LIMITS {
             let text = value.to_string_lossy();
             let applied = parse_limits(&text).map(|limits| changed.custom_op_limits = limits);
@@ -200,7 +202,7 @@ mod tests {
                 format!("CUSTOM_OP_NUM_THREADS is {value:?}, but must be {THREADS}")
             );
         }
-        for row in TABLE.iter().filter(|row| ![PATH, PROFILE, WORKER].contains(&row.name)) {
+        for row in TABLE.iter().filter(|row| ![PATH, PROFILE, PYTHON, WORKER].contains(&row.name)) {
             assert!(read(&[(row.name, "?")]).unwrap_err().message().starts_with(row.name));
         }
         let config = Config { math_threads: Some(0), ..Config::default() };

@@ -40,6 +40,9 @@ pub struct Config {
     /// `CUSTOM_OP_WORKER`: the program for worker processes. `None` is this one if it has called
     /// [`serve_if_worker`](crate::serve_if_worker), and otherwise the `opweave` command on the `PATH`.
     pub custom_op_worker: Option<PathBuf>,
+    /// `CUSTOM_OP_PYTHON`: the interpreter for worker processes that need Python. `None` is this
+    /// process's own if it is one, and otherwise `python3` on the `PATH`.
+    pub custom_op_python: Option<PathBuf>,
     /// `OPWEAVE_ENGINE_TYPE`: whether operators run on the pools or on the caller's stack.
     pub engine_type: EngineType,
     /// `OPWEAVE_CPU_THREADS`: the most threads in the compute pool.
@@ -139,6 +142,7 @@ impl Default for Config {
             custom_op_isolation: Isolation::None,
             custom_op_memory_limit: 0,
             custom_op_worker: None,
+            custom_op_python: None,
             engine_type: EngineType::Threaded,
             cpu_threads: pools.cpu_threads.min(MOST_THREADS),
             math_threads: None,

@@ -45,6 +45,7 @@ pub(super) const THREADS: &str = "a whole number from 1 to 4096";
 pub(super) const PATH: &str = "CUSTOM_OP_PATH";
 pub(super) const LIMITS: &str = "CUSTOM_OP_LIMITS";
 pub(super) const WORKER: &str = "CUSTOM_OP_WORKER";
+pub(super) const PYTHON: &str = "CUSTOM_OP_PYTHON";
 pub(super) const SIMD: &str = "OPWEAVE_SIMD";
 pub(super) const PROFILE: &str = "OPWEAVE_PROFILE";
 
@@ -79,7 +80,7 @@ pub(super) const TABLE: &[Row] = &[
     Row {
         name: PATH,
         meaning: "Plugin files and folders to load",
-        note: "A folder's `.so` files must all be plugins. The front ends load them; a Rust program calls `Engine::load_custom_op_path`",
+        note: "A folder's `.so` files must all be plugins, and a `.py` file must be named itself. The front ends load them; a Rust program calls `Engine::load_custom_op_path`",
         allowed: "paths, separated as in PATH",
         show: |config| {
             let paths = config.custom_op_path.iter().map(|path| path.display().to_string());
@@ -138,6 +139,15 @@ pub(super) const TABLE: &[Row] = &[
         varying_default: Some("this program, or `opweave`"),
         allowed: "a path",
         show: |config| config.custom_op_worker.iter().map(|it| it.display().to_string()).collect(),
+        ..PLAIN
+    },
+    Row {
+        name: PYTHON,
+        meaning: "Interpreter for worker processes that need Python",
+        note: "It must have the opweave package. See [operators in Python](python-operators.md#worker-processes)",
+        varying_default: Some("this one, or `python3`"),
+        allowed: "a path",
+        show: |config| config.custom_op_python.iter().map(|it| it.display().to_string()).collect(),
         ..PLAIN
     },
     Row {

@@ -49,6 +49,7 @@ pub(super) fn read(location: &Location) -> Result<Graph> {
         expected.add(parsed.extent).map_err(blame("node", &parsed.node.name))?;
         reader.add(parsed)?;
     }
+    value::note_output_types(&mut reader.graph, source.value_info.iter().chain(&source.output));
     reader.outputs(source.output)?;
     Ok(Graph { names_are_hints: true, files: reader.store.into_files(), ..reader.graph })
 }

@@ -62,6 +62,9 @@ pub(super) struct Graph {
     /// Each is a [`ValueInfo`].
     #[prost(bytes = "bytes", repeated, tag = "12")]
     pub(super) output: Vec<Bytes>,
+    /// Each is a [`ValueInfo`].
+    #[prost(bytes = "bytes", repeated, tag = "13")]
+    pub(super) value_info: Vec<Bytes>,
     /// Each is a [`SparseTensor`].
     #[prost(bytes = "bytes", repeated, tag = "15")]
     pub(super) sparse_initializer: Vec<Bytes>,

@@ -1,9 +1,15 @@
 //! What a model declares of its inputs and outputs.
 
+use std::cell::LazyCell;
+use std::collections::HashMap;
+
+use prost::bytes::Bytes;
+
+use super::node::outputs;
 use super::proto::{self, Kind};
 use super::{decode, tensor, unsupported};
 use crate::base::{Error, Result, ensure};
-use crate::graph::{Dim, Input, ValueInfo};
+use crate::graph::{Body, Dim, Graph, Input, ValueInfo};
 use crate::tensor::{DType, Tensor, check_rank};
 
 /// A type, read from the outside in.
@@ -82,4 +88,20 @@ pub(super) fn optional_input(info: &proto::ValueInfo, default: &Tensor) -> Input
     let input = |shape| Input::new(&info.name, default.dtype(), shape);
     let declared = input(declared(info).ok().and_then(|declared| declared.shape));
     if declared.takes(default) { declared } else { input(None) }
+}
+
+/// Some of ONNX Runtime's custom operators leave the types of their outputs to the model.
+pub(super) fn note_output_types<'b>(graph: &mut Graph, infos: impl Iterator<Item = &'b Bytes>) {
+    let read = |encoded: &Bytes| {
+        let info = declared_output(&decode(encoded.clone()).ok()?).ok()?;
+        Some((info.name, info.dtype?))
+    };
+    let types = LazyCell::new(|| infos.filter_map(read).collect::<HashMap<_, _>>());
+    for node in &mut graph.nodes {
+        let Body::Operator { domain, .. } = &node.body else { continue };
+        if !["", "ai.onnx.ml", "com.microsoft"].contains(&domain.as_str()) {
+            let all = outputs(node).iter().map(|name| types.get(name).copied());
+            node.output_types = all.collect::<Option<_>>().unwrap_or_default();
+        }
+    }
 }

@@ -59,7 +59,8 @@ pub(crate) struct Request {
     pub(crate) opset: Option<i64>,
     pub(crate) attrs: BTreeMap<String, Attr>,
     pub(crate) inputs: Inputs,
-    pub(crate) num_outputs: usize,
+    /// `None` asks for those that are not optional.
+    pub(crate) num_outputs: Option<usize>,
     /// The tensors to write outputs into, which nothing else uses meanwhile. It may be empty.
     pub(crate) given: Vec<Option<Tensor>>,
 }
@@ -87,7 +88,7 @@ impl Request {
         let given = given.iter().map(|value| held(value)?.map(writable).transpose());
         let given = given.collect::<Result<_>>()?;
         let (opset, num_outputs) =
-            (Some(request.opset).filter(|&opset| opset != 0), request.num_outputs as usize);
+            (Some(request.opset).filter(|&opset| opset != 0), Some(request.num_outputs as usize));
         Ok(Box::new(Self { domain, name, opset, attrs, inputs, num_outputs, given }))
     }
 }
@@ -108,9 +109,10 @@ impl Nested {
         let (operator, opset) =
             found.map_err(|error| error.context("it calls an unknown operator"))?;
         let name = frame.kernel.name.clone();
+        let num_outputs = num_outputs.unwrap_or_else(|| operator.info.usual_outputs());
         let mut spec = NodeSpec { name, operator, opset, attrs: vec![], num_outputs };
         let mut bind = || {
-            spec.attrs = attrs::resolve(&spec.operator.info.attrs, &named)?;
+            spec.attrs = attrs::resolve(&spec.operator.info, &named)?;
             spec.operator.check_arity(&inputs, num_outputs)?;
             let mutates = spec.operator.info.inputs.iter().any(|port| port.has(abi::PORT_MUTATED));
             ensure!(!mutates, "an operator that mutates an input cannot be called from another");

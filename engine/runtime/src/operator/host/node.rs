@@ -79,6 +79,7 @@ pub(crate) struct NodeSpec {
     pub(crate) name: Name,
     pub(crate) operator: Arc<Operator>,
     pub(crate) opset: i64,
+    /// As [`resolve`](crate::operator::attrs::resolve) gives them.
     pub(crate) attrs: Vec<Option<Attr>>,
     pub(crate) num_outputs: usize,
 }
@@ -106,6 +107,7 @@ impl NodeSpec {
     pub(crate) fn computes_as(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.operator, &other.operator)
             && (self.opset, self.num_outputs) == (other.opset, other.num_outputs)
+            && self.attrs.len() == other.attrs.len()
             && self.attrs.iter().zip(&other.attrs).all(|pair| match pair {
                 (Some(a), Some(b)) => a.is_same(b),
                 (a, b) => a == b,
@@ -172,6 +174,9 @@ impl NodeSpec {
             inputs: raw_inputs.as_ptr(),
             num_inputs: raw_inputs.len() as u64,
             num_outputs: self.num_outputs as u64,
+            other_attrs: attrs.others.as_ptr(),
+            num_other_attrs: attrs.others.len() as u64,
+            name: abi::Str::new(self.name.as_str().as_bytes()),
         };
         let outputs = vec![Known::default(); self.num_outputs];
         let (spec, released) = (self, vec![]);

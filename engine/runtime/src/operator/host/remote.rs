@@ -35,6 +35,10 @@ impl Frame<'_> {
         (self.run, self.seed)
     }
 
+    pub(crate) fn is_in_worker(&self) -> bool {
+        self.remote.is_some()
+    }
+
     pub(crate) fn resources(&self) -> &Resources {
         &self.predictor.resources
     }
@@ -63,7 +67,7 @@ impl Frame<'_> {
         self.calls_started.store(0, Relaxed);
     }
 
-    /// Takes the result of the same call in a worker.
+    /// Takes a result that was made elsewhere, such as by the same call in a worker.
     pub(crate) fn adopt(&self, result: Result<Outputs>) {
         if let Err(error) = result.and_then(|outputs| self.adopt_outputs(outputs)) {
             let mut state = self.state.lock();

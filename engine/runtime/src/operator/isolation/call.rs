@@ -28,7 +28,9 @@ const RETRYING_THREADS: usize = 8;
 pub(super) fn run(frame: &Frame<'_>, callee: &Callee) -> Result<()> {
     let supervisor = supervisor(&callee.proxy.spec)?;
     let main = supervisor.main(&|| frame.is_cancelled());
-    match main.and_then(|process| attempt(frame, callee, &process, true)) {
+    let home = callee.state.as_ref().map_or(0, |state| state.home.load(Relaxed));
+    let claim = main.map(|main| supervisor.helpers.choose(main, home));
+    match claim.and_then(|claim| attempt(frame, callee, &claim.process, true)) {
         Ok(None) => {}
         Ok(Some(outputs)) => frame.adopt(Ok(outputs)),
         Err(Setback::Lost(_)) if frame.kernel.operator.is_removable() => repeat(frame, callee),

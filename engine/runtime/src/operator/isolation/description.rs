@@ -27,6 +27,7 @@ struct Described {
     domain: String,
     name: String,
     doc: String,
+    backward: String,
     opsets: (i64, Option<i64>),
     flags: u32,
     hints: u32,
@@ -134,6 +135,7 @@ impl Described {
             domain: info.domain.clone(),
             name: info.name.clone(),
             doc: info.doc.clone(),
+            backward: info.backward.clone().unwrap_or_default(),
             opsets: (info.first_opset, info.last_opset),
             flags: raw.flags,
             hints: raw.hints,
@@ -195,6 +197,7 @@ impl Described {
             context: ptr::null_mut(),
             infer: self.infers.then_some(proxy::infer),
             extension: None,
+            backward: text(&self.backward),
         };
         // SAFETY: every pointer in it is to `self` or to a local above.
         unsafe { Operator::read(&raw, instance) }

@@ -16,6 +16,7 @@ use std::{env, process};
 use super::wire::Setup;
 use crate::base::{Config, Error, ErrorKind, Reaper, Result};
 use crate::operator::Resources;
+use crate::operator::format::{Format, SCRIPT_LOADER};
 use crate::operator::library::{HiddenCopy, LibraryFile};
 use crate::operator::options::Options;
 use crate::tensor::memory::Pool;
@@ -25,6 +26,9 @@ const FLAG: &str = "--opweave-worker";
 /// How long a plugin gets for what is no call, such as loading or freeing, however short a call's
 /// time-out is.
 pub(super) const SETUP_TIME: Duration = Duration::from_secs(60);
+/// Like `-m opweave`, which would also import modules from the current folder.
+const PYTHON_WORKER: &str = "import runpy, sys; sys.path = [*filter(None, sys.path)]; \
+                             runpy.run_module('opweave', run_name='__main__')";
 
 static DEFAULT_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 
@@ -42,8 +46,20 @@ pub(super) fn this_program() -> PathBuf {
     env::current_exe().ok().filter(is_other).unwrap_or(link)
 }
 
-pub(super) fn is_worker() -> bool {
+pub(crate) fn is_worker() -> bool {
     env::args_os().skip(1).next_back().is_some_and(|last| last == FLAG)
+}
+
+fn command(config: &Config, format: Format) -> Vec<OsString> {
+    let own = DEFAULT_COMMAND.get().cloned();
+    if !format.needs_python() {
+        let named = config.custom_op_worker.clone().map(|program| vec![program.into()]);
+        return named.or(own).unwrap_or(vec!["opweave".into()]);
+    }
+    let named = config.custom_op_python.clone();
+    own.filter(|_| named.is_none() && SCRIPT_LOADER.get().is_some()).unwrap_or_else(|| {
+        vec![named.unwrap_or("python3".into()).into(), "-c".into(), PYTHON_WORKER.into()]
+    })
 }
 
 pub(super) struct Launch {
@@ -54,6 +70,8 @@ pub(super) struct Launch {
     file: Arc<LibraryFile>,
     is_replaceable: bool,
     setup: Setup,
+    /// How many serve calls side by side. One interpreter keeps only one core busy.
+    pub(super) most_workers: usize,
     pub(super) timeout: Option<Duration>,
     pub(super) memory_limit: Option<usize>,
     pub(super) pool: Arc<Pool>,
@@ -67,6 +85,7 @@ impl Launch {
         resources: &Resources,
         config: &Config,
         file: &Arc<LibraryFile>,
+        format: Format,
         options: &Options,
         is_replaceable: bool,
     ) -> Result<Self> {
@@ -76,22 +95,28 @@ impl Launch {
                 "this program was started as a worker process, so it must first call serve_if_worker",
             ));
         }
-        let named = config.custom_op_worker.clone().map(|program| vec![program.into()]);
         let memory_limit = Some(config.custom_op_memory_limit).filter(|&bytes| bytes > 0);
         let setup = Setup {
-            path: vec![],
+            format,
+            path: file.path.as_os_str().as_bytes().into(),
+            copy: None,
+            source: if format == Format::Script { file.bytes.clone() } else { vec![] },
             options: options.clone(),
             cpu_threads: config.cpu_threads,
             tensor_memory: config.memory_limit,
             idle_timeout: config.custom_op_idle_timeout,
         };
         Ok(Self {
-            command: named.or(DEFAULT_COMMAND.get().cloned()).unwrap_or(vec!["opweave".into()]),
+            command: command(config, format),
             environment: env::vars_os().collect(),
             folder: env::current_dir().ok(),
             file: file.clone(),
             is_replaceable,
             setup,
+            most_workers: match format == Format::Script && !resources.is_naive {
+                true => config.cpu_threads.min(config.custom_op_threads),
+                false => 1,
+            },
             timeout: resources.call_timeout,
             memory_limit,
             pool: resources.host.clone(),
@@ -118,14 +143,19 @@ impl Launch {
     /// have changed, there is a copy that must be kept until the worker has mapped it.
     pub(super) fn setup(&self) -> Result<(Setup, Option<HiddenCopy>)> {
         let needs_copy = self.is_replaceable || self.file.check_is_unchanged().is_err();
-        let copy = needs_copy.then(|| HiddenCopy::write(&self.file)).transpose()?;
-        let path = copy.as_ref().map_or(&self.file.path, |copy| &copy.0).as_os_str().as_bytes();
-        Ok((Setup { path: path.into(), ..self.setup.clone() }, copy))
+        let copy =
+            (needs_copy && !self.is_script()).then(|| HiddenCopy::write(&self.file)).transpose()?;
+        let path = copy.as_ref().map(|copy| copy.0.as_os_str().as_bytes().into());
+        Ok((Setup { copy: path, ..self.setup.clone() }, copy))
+    }
+
+    fn is_script(&self) -> bool {
+        self.setup.format == Format::Script
     }
 
     /// Follows the worker's mapping of the file.
     pub(super) fn check_mapped(&self, copy: Option<HiddenCopy>) -> Result<()> {
-        copy.map_or_else(|| self.file.check_is_unchanged(), |_| Ok(()))
+        if copy.is_some() || self.is_script() { Ok(()) } else { self.file.check_is_unchanged() }
     }
 
     /// The system signals the worker when the calling thread ends. It has a process group of its own,
@@ -143,13 +173,19 @@ impl Launch {
 
     pub(super) fn blame_program(&self, what: std::fmt::Arguments<'_>) -> Error {
         let program = self.command.first().map(|it| it.to_string_lossy()).unwrap_or_default();
+        let advice = match self.setup.format.needs_python() {
+            true => {
+                "install this version's opweave package for it, or name an interpreter that has \
+                 that in CUSTOM_OP_PYTHON"
+            }
+            false => {
+                "install this version's opweave command, name it in CUSTOM_OP_WORKER, or call \
+                 serve_if_worker (in C, opweave_serve_if_worker) at the start of your program"
+            }
+        };
         Error::new(
             ErrorKind::Unavailable,
-            format_args!(
-                "the worker program `{program}` {what}; install this version's opweave command, \
-                 name it in CUSTOM_OP_WORKER, or call serve_if_worker (in C, \
-                 opweave_serve_if_worker) at the start of your program"
-            ),
+            format_args!("the worker program `{program}` {what}; {advice}"),
         )
     }
 }

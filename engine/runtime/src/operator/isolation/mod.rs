@@ -13,6 +13,7 @@
 mod call;
 mod description;
 mod exchange;
+mod helpers;
 mod lane;
 mod lanes;
 mod launch;
@@ -21,7 +22,7 @@ mod patience;
 mod process;
 mod proxy;
 mod reports;
-mod resident;
+pub(crate) mod resident;
 mod socket;
 mod supervisor;
 mod wire;
@@ -31,10 +32,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use self::launch::Launch;
+pub(crate) use self::launch::is_worker;
 pub use self::launch::set_default_worker;
 pub(crate) use self::proxy::create;
 pub(crate) use self::supervisor::Supervisor;
 pub use self::worker::serve_if_worker;
+use super::format::Format;
 use super::library::LibraryFile;
 use super::options::Options;
 use super::{Instance, Operator, Resources};
@@ -45,10 +48,11 @@ pub(super) fn load(
     resources: &Resources,
     config: &Config,
     file: &Arc<LibraryFile>,
+    format: Format,
     options: &Options,
     is_replaceable: bool,
 ) -> Result<(Arc<Instance>, Vec<Operator>)> {
-    let launch = Launch::new(resources, config, file, options, is_replaceable)?;
+    let launch = Launch::new(resources, config, file, format, options, is_replaceable)?;
     let (supervisor, description) = Supervisor::start(launch)?;
     description.register(supervisor, &resources.host)
 }

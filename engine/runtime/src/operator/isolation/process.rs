@@ -45,11 +45,13 @@ pub(super) struct Process {
     pub(super) loaded: OnceLock<Result<Mutex<Option<Description>>>>,
     /// Why it ended, and when.
     end: OnceLock<(Error, Instant)>,
-    /// Whether its end counts as a restart: it is a plugin's main worker, and is not being stopped.
+    /// Whether its end counts as a restart: it is no spare, and is not being stopped.
     is_needed: AtomicBool,
     pub(super) has_served: AtomicBool,
     /// Each call in flight holds a clone.
     pub(super) calls: Arc<()>,
+    /// So does each that has [chosen](super::helpers) it.
+    pub(super) claims: Arc<()>,
     pub(super) idle: Mutex<Idle>,
     pub(super) awaited: Mutex<Awaited>,
     pub(super) timer: Timer,
@@ -123,10 +125,15 @@ impl Process {
             is_needed: AtomicBool::new(is_main),
             has_served: AtomicBool::new(false),
             calls: Arc::default(),
+            claims: Arc::default(),
             idle: Mutex::default(),
             awaited: Mutex::default(),
             timer: Timer::new("opweave-patrol"),
         }
+    }
+
+    pub(super) fn pid(&self) -> Option<u32> {
+        self.pid.lock().map(|pid| pid.as_raw_pid().cast_unsigned())
     }
 
     pub(super) fn is_loaded(&self) -> bool {
@@ -205,8 +212,7 @@ impl Process {
         let Some(limit) = self.launch.memory_limit.filter(|_| self.end().is_none()) else { return };
         let process = self.clone();
         let scheduled = self.timer.schedule(Instant::now() + MEMORY_PERIOD, move || {
-            let pid = process.pid.lock().map(|pid| pid.as_raw_pid().cast_unsigned());
-            if let Some(used) = pid.and_then(|pid| resident::excess(pid, limit)) {
+            if let Some(used) = process.pid().and_then(|pid| resident::excess(pid, limit)) {
                 let why = format_args!(
                     "the plugin's worker process was killed, since it used {}MiB, more than \
                      CUSTOM_OP_MEMORY_LIMIT ({})",

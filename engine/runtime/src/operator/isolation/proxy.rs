@@ -110,13 +110,12 @@ impl Proxy {
         Ok(())
     }
 
-    /// Has the worker let go of the kernel or of a state.
+    /// Has the workers let go of the kernel or of a state.
     fn free(&self, id: u64) {
-        let Some(process) = supervisor(&self.spec).ok().and_then(Supervisor::running) else {
-            return;
-        };
-        let patience = Patience::new(&self.spec.name, 0, Some(SETUP_TIME));
-        _ = ask(&process, patience, &|| false, |_| Ok(Request::Free(id)));
+        for process in supervisor(&self.spec).map(Supervisor::running).unwrap_or_default() {
+            let patience = Patience::new(&self.spec.name, 0, Some(SETUP_TIME));
+            _ = ask(&process, patience, &|| false, |_| Ok(Request::Free(id)));
+        }
     }
 }
 

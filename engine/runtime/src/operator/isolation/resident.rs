@@ -32,7 +32,7 @@ fn proportional(pid: u32) -> Option<usize> {
     kilobytes(pid, "smaps_rollup", "Pss_Anon:").or_else(|| private(pid))
 }
 
-fn kilobytes(pid: u32, file: &str, field: &str) -> Option<usize> {
+pub(crate) fn kilobytes(pid: u32, file: &str, field: &str) -> Option<usize> {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
     Some(text.split_once(field)?.1.split_whitespace().next()?.parse::<usize>().ok()? << 10)
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::description::Description;
+use super::helpers::Helpers;
 use super::launch::Launch;
 use super::process::{POLL, Process, Worker};
 use crate::base::{Error, ErrorKind, Result};
@@ -51,6 +52,7 @@ pub(super) type IsCancelled<'a> = &'a dyn Fn() -> bool;
 pub(crate) struct Supervisor {
     pub(super) launch: Arc<Launch>,
     main: Mutex<Main>,
+    pub(super) helpers: Helpers,
     spares: Mutex<Spares>,
 }
 
@@ -78,14 +80,26 @@ impl Supervisor {
         let loaded = worker.process.loaded.get().and_then(|it| it.as_ref().ok()?.lock().take());
         let description = loaded.ok_or_else(super::wire::garbled)?;
         let main = Mutex::new(Main { worker, failures: 0 });
-        Ok((Self { launch, main, spares: Mutex::default() }, description))
+        Ok((
+            Self { launch, main, helpers: Helpers::default(), spares: Mutex::default() },
+            description,
+        ))
     }
 
-    /// The main worker, if it is there without a restart.
-    pub(super) fn running(&self) -> Option<Arc<Process>> {
-        let process =
-            (!self.launch.is_inherited()).then(|| self.main.lock().worker.process.clone());
-        process.filter(|process| process.is_loaded() && process.end().is_none())
+    /// The main worker and its helpers, as far as they are there without a restart.
+    pub(super) fn running(&self) -> Vec<Arc<Process>> {
+        if self.launch.is_inherited() {
+            return vec![];
+        }
+        let mut all = self.helpers.processes();
+        all.push(self.main.lock().worker.process.clone());
+        all.retain(|process| process.is_loaded() && process.end().is_none());
+        all
+    }
+
+    /// The system's numbers for those.
+    pub(crate) fn pids(&self) -> Vec<u32> {
+        self.running().iter().filter_map(|process| process.pid()).collect()
     }
 
     /// The main worker, with its plugin loaded.

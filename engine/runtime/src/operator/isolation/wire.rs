@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::description::Description;
 use super::pack::{PackedAttr, PackedKnown, Value};
 use crate::base::{Error, ErrorKind, Origin, Result};
+use crate::operator::format::Format;
 use crate::operator::options::Options;
 
 /// A worker's first message. Raise the last number when another message changes.
-pub(super) const GREETING: &str = concat!("opweave ", env!("CARGO_PKG_VERSION"), ", protocol 1");
+pub(super) const GREETING: &str = concat!("opweave ", env!("CARGO_PKG_VERSION"), ", protocol 2");
 /// The most bytes of a message, without the elements of its tensors.
 const LONGEST: usize = 64 << 20;
 
@@ -28,7 +29,12 @@ pub(super) enum Order {
 
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Setup {
+    pub(super) format: Format,
     pub(super) path: Vec<u8>,
+    /// The file to read in its place, if that may have changed.
+    pub(super) copy: Option<Vec<u8>>,
+    /// A script's content.
+    pub(super) source: Vec<u8>,
     pub(super) options: Options,
     pub(super) cpu_threads: usize,
     pub(super) tensor_memory: usize,
@@ -111,7 +117,7 @@ pub(super) struct Nested {
     pub(super) opset: Option<i64>,
     pub(super) attrs: Vec<(String, PackedAttr)>,
     pub(super) inputs: Vec<Option<Value>>,
-    pub(super) num_outputs: usize,
+    pub(super) num_outputs: Option<usize>,
     /// Without their elements.
     pub(super) given: Vec<Option<Value>>,
 }
@@ -121,7 +127,8 @@ pub(super) type Outcome<T> = Result<T, Failure>;
 #[derive(Deserialize, Serialize)]
 pub(super) enum Failure {
     EndOfData,
-    Error(i32, String, Option<Origin>),
+    /// With its cause, if that is text.
+    Error(i32, String, Option<Origin>, Option<String>),
 }
 
 impl From<Error> for Failure {
@@ -129,7 +136,13 @@ impl From<Error> for Failure {
         match error.is_end_of_data() {
             true => Self::EndOfData,
             false => {
-                Self::Error(error.kind() as i32, error.message().into(), error.origin().cloned())
+                let cause = error.exception().and_then(|cause| cause.downcast_ref()).cloned();
+                Self::Error(
+                    error.kind() as i32,
+                    error.message().into(),
+                    error.origin().cloned(),
+                    cause,
+                )
             }
         }
     }
@@ -137,8 +150,11 @@ impl From<Error> for Failure {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let Failure::Error(kind, message, origin) = failure else { return Self::end_of_data() };
+        let Failure::Error(kind, message, origin, cause) = failure else {
+            return Self::end_of_data();
+        };
         let error = Self::new(ErrorKind::from_code(kind), message);
+        let error = cause.into_iter().fold(error, Self::caused_by);
         origin.into_iter().fold(error, |error, origin| error.arising_in(|| origin))
     }
 }

@@ -148,7 +148,7 @@ impl Fused {
     /// Its operator with its attributes, unless that refuses them.
     fn spec(&self, settings: &PredictorSettings) -> Option<NodeSpec> {
         let (operator, opset) = settings.catalog.built_in(self.operator.0, self.operator.1)?;
-        let attrs = attrs::resolve(&operator.info.attrs, &self.attrs).ok()?;
+        let attrs = attrs::resolve(&operator.info, &self.attrs).ok()?;
         Some(NodeSpec { name: self.name.clone(), operator, opset, attrs, num_outputs: 1 })
     }
 

@@ -199,7 +199,7 @@ impl Bench {
     /// The node of a call, for trying its parts one by one.
     pub(super) fn spec(&self, case: &Case) -> Result<NodeSpec> {
         let (operator, info) = (self.operator.clone(), &self.operator.info);
-        let attrs = attrs::resolve(&info.attrs, &case.call.attrs)?;
+        let attrs = attrs::resolve(info, &case.call.attrs)?;
         let (opset, num_outputs) = (info.first_opset, case.num_outputs);
         Ok(NodeSpec { name: "node".into(), operator, opset, attrs, num_outputs })
     }

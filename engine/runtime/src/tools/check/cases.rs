@@ -5,7 +5,7 @@ use std::fmt;
 
 use opweave_abi as abi;
 
-use super::compare::elements;
+use super::compare::{elements, rebuild, show_first};
 use crate::base::Result;
 use crate::graph::Attr;
 use crate::operator::host::derive_seed;
@@ -27,6 +27,8 @@ pub(super) struct Case {
     pub(super) call: Example,
     pub(super) num_outputs: usize,
     input_names: Vec<String>,
+    /// Whether its description has the elements of numbers too, and not only those of strings.
+    shows_values: bool,
 }
 
 impl Case {
@@ -39,7 +41,8 @@ impl Case {
             0 => needed.max(1).min(outputs.len()),
             stated => stated,
         };
-        Self { example, num_outputs, input_names: (0..call.inputs.len()).map(name).collect(), call }
+        let input_names = (0..call.inputs.len()).map(name).collect();
+        Self { example, num_outputs, input_names, call, shows_values: false }
     }
 
     pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
@@ -90,7 +93,21 @@ impl Case {
         })
     }
 
-    fn with_inputs(&self, change: impl Fn(usize, &Tensor) -> Result<Tensor>) -> Result<Self> {
+    /// The same call with one other input.
+    pub(super) fn with_input(&self, at: usize, input: &Tensor) -> Option<Self> {
+        let changed =
+            self.with_inputs(|other, old| Ok(if other == at { input } else { old }.clone()));
+        Some(changed.ok()?.showing_values())
+    }
+
+    pub(super) fn showing_values(&self) -> Self {
+        Self { shows_values: true, ..self.clone() }
+    }
+
+    pub(super) fn with_inputs(
+        &self,
+        change: impl Fn(usize, &Tensor) -> Result<Tensor>,
+    ) -> Result<Self> {
         let inputs = self.call.inputs.iter().enumerate();
         let inputs =
             inputs.map(|(at, input)| input.as_ref().map(|old| change(at, old)).transpose());
@@ -107,9 +124,14 @@ impl Case {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let inputs = self.input_names.iter().zip(&self.call.inputs);
-        let inputs: Vec<_> = inputs
-            .filter_map(|(name, input)| Some(format!("{name}: {}", describe(input.as_ref()?))))
-            .collect();
+        let describe = |(name, input): (_, &Option<Tensor>)| {
+            let input = input.as_ref()?;
+            let is_shown = (self.shows_values || input.dtype() == DType::String)
+                && !elements(input).is_empty();
+            let values = is_shown.then(|| format!(" = {}", show_first(input)));
+            Some(format!("{name}: {}{}", describe(input), values.unwrap_or_default()))
+        };
+        let inputs: Vec<_> = inputs.filter_map(describe).collect();
         match self.example {
             Some(number) => write!(f, "example {number}"),
             None if inputs.is_empty() => f.write_str("no inputs"),
@@ -207,7 +229,7 @@ fn value(dtype: DType, held: DType, shape: &[usize], seed: u64) -> Result<Tensor
 }
 
 /// Floats between -2 and 2, integers that are valid as sizes and as indices, or words.
-fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
+pub(super) fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
     const WORDS: [&str; 5] = ["weave", "", "two words", "naïve", "7"];
     let bits = (0..shape.iter().product::<usize>() as u64).map(|at| derive_seed(seed, at));
     if dtype == DType::String {
@@ -231,20 +253,4 @@ fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Tensor> {
         bits.to_le_bytes().into_iter().take(dtype.size())
     };
     Tensor::from_bytes(dtype, shape, &bits.flat_map(element).collect::<Vec<_>>())
-}
-
-/// A tensor of the same type in another shape, from the first of `elements`. A container can only
-/// be emptied.
-fn rebuild(like: &Tensor, shape: &[usize], mut elements: Vec<&[u8]>) -> Result<Tensor> {
-    elements.truncate(shape.iter().product());
-    match like.dtype() {
-        DType::Sequence if shape == [0] => Tensor::sequence(vec![]),
-        DType::Map if shape == [0] => {
-            let (keys, values) = like.entries()?;
-            Tensor::map(rebuild(&keys, shape, vec![])?, rebuild(&values, shape, vec![])?)
-        }
-        dtype if dtype.is_container() => Ok(like.clone()),
-        DType::String => Tensor::from_strings(shape, &elements),
-        dtype => Tensor::from_bytes(dtype, shape, &elements.concat()),
-    }
 }

@@ -7,16 +7,22 @@
 mod bench;
 mod cases;
 mod compare;
+mod gradients;
 mod inference;
+mod leaks;
 mod margins;
+mod review;
+mod rows;
 mod timing;
 mod trial;
+mod values;
 
 use std::path::Path;
 use std::time::Duration;
 
 use crate::api::Engine;
 use crate::base::Result;
+use crate::operator::format::Format;
 use crate::operator::library::LibraryFile;
 use crate::operator::{OperatorInfo, elf};
 
@@ -56,13 +62,19 @@ pub struct Needs {
     pub libraries: Vec<String>,
     /// The oldest glibc that has all of its symbols, such as `2.34`.
     pub glibc: Option<String>,
+    /// Whether it runs only in a Python process.
+    pub python: bool,
 }
 
 /// Reads a plugin's needs from its file, without loading it.
 pub fn needs(plugin: impl AsRef<Path>) -> Result<Needs> {
-    let read =
-        LibraryFile::read(plugin.as_ref()).and_then(|file| elf::needs(&elf::check(&file.bytes)?));
-    let (libraries, versions) = read.map_err(|error| error.context(plugin.as_ref().display()))?;
+    let read = LibraryFile::read(plugin.as_ref()).and_then(|file| match file.format()? {
+        Format::Script => Ok((Format::Script, Default::default())),
+        format => Ok((format, elf::needs(&elf::check(&file.bytes)?.0)?)),
+    });
+    let (format, (mut libraries, versions)) =
+        read.map_err(|error| error.context(plugin.as_ref().display()))?;
+    libraries.retain(|name| format == Format::Plugin || !name.starts_with("libonnxruntime.so"));
     let numbers =
         |version: &str| version.split('.').map(str::parse).collect::<Result<Vec<u32>, _>>();
     let glibc = versions.iter().filter_map(|version| match version.strip_prefix("GLIBC_")? {
@@ -72,5 +84,6 @@ pub fn needs(plugin: impl AsRef<Path>) -> Result<Needs> {
     Ok(Needs {
         glibc: glibc.max_by_key(|version| numbers(version).ok()).map(String::from),
         libraries,
+        python: format.needs_python(),
     })
 }

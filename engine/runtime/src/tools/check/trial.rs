@@ -9,6 +9,7 @@ use opweave_abi as abi;
 use super::bench::{Bench, Feeding, Mishap};
 use super::cases::{self, Case};
 use super::margins::FILLINGS;
+use super::review::Review;
 use super::{Event, compare, inference, timing};
 use crate::api::Engine;
 use crate::base::{Device, Error, ErrorKind};
@@ -76,6 +77,7 @@ impl<'r> Trial<'r> {
         queue.extend(cases::made_up(&self.operator));
 
         let (start, mut seen, mut timed) = (Instant::now(), HashSet::new(), [0; 2]);
+        let mut passed = vec![];
         while let Some(case) = queue.pop_front() {
             let label = case.to_string();
             let is_overdue =
@@ -92,6 +94,8 @@ impl<'r> Trial<'r> {
                     warning.inspect(|warning| self.tell(&mut tally, false, &label, warning));
                     if case.example.is_some() || !case.is_degenerate() {
                         case.degenerations().into_iter().for_each(|case| queue.push_front(case));
+                        let has_elements = case.tensors().all(|input| !input.is_empty());
+                        passed.extend(has_elements.then_some(case));
                     }
                 }
                 Err(Mishap::Refused(error)) => self.weigh_refusal(&mut tally, &case, &error),
@@ -100,6 +104,13 @@ impl<'r> Trial<'r> {
                     (self.report)(Event::Fault(format!("{fault} ({label})")));
                     return tally.checked;
                 }
+            }
+        }
+        let is_reviewed = self.operator.info.plugin.is_some() && tally.findings[0].is_empty();
+        if let Some(bench) = self.cpu.as_ref().filter(|_| is_reviewed) {
+            passed.sort_by_key(|case| case.example.is_none());
+            for (is_fault, label, finding) in Review::run(bench, &passed, self.report) {
+                self.tell(&mut tally, is_fault, &label, &finding);
             }
         }
         self.conclude(tally)
@@ -140,6 +151,7 @@ impl<'r> Trial<'r> {
             _ if case.call.failure == Some(kind) => return tally.checked += 1,
             _ if is_its_job => return,
             ErrorKind::Misuse => (true, format!("it breaks a rule: {message}")),
+            ErrorKind::Crashed => (true, format!("it crashes: {message}")),
             ErrorKind::Unavailable if case.example.is_some() => {
                 (false, format!("it was not checked: something is unavailable: {message}"))
             }

@@ -13,6 +13,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,9 +29,10 @@ use super::launch::{is_worker, set_default_worker, this_program};
 use super::socket;
 use super::wire::{self, GREETING, Order, Report, Setup};
 use crate::base::{Config, Result};
+use crate::operator::format::{Code, Format};
 use crate::operator::host::{LOG_RELAY, PredictorSettings, States};
-use crate::operator::library::Code;
-use crate::operator::{Instance, Operator, Resources, loader};
+use crate::operator::library::LibraryFile;
+use crate::operator::{Instance, Operator, Resources, ort_library};
 
 /// The exit status of a worker that has found a lane overwritten.
 pub(super) const CORRUPTED: i32 = 213;
@@ -152,11 +154,25 @@ fn load(link: &Arc<Link>, setup: &Setup) -> Result<(Plugin, Description)> {
     config.custom_op_idle_timeout = setup.idle_timeout;
     let settings = PredictorSettings::new(&Arc::new(Resources::new(&config)?), &config, None)?;
     // SAFETY: whoever has loaded it in the host has vouched for it.
-    let (instance, operators) = unsafe {
-        loader::start(Code::map(OsStr::from_bytes(&setup.path).as_ref())?, &setup.options)?
-    };
+    let (instance, operators) = unsafe { code(setup)?.start(&setup.options)? };
     let operators: Vec<_> = operators.into_iter().map(Arc::new).collect();
     let description = Description::of(&instance, &operators)?;
     let loaded = Mutex::new(Loaded { operators, _instance: Some(instance), ..Loaded::default() });
     Ok((Plugin { link: link.clone(), settings, loaded, calls: Mutex::default() }, description))
+}
+
+/// # Safety
+/// The plugin must keep the rules of its ABI.
+unsafe fn code(setup: &Setup) -> Result<Code> {
+    let [path, copy] = [&setup.path, setup.copy.as_ref().unwrap_or(&setup.path)]
+        .map(|path| Path::new(OsStr::from_bytes(path)));
+    // SAFETY: the caller's promise.
+    unsafe {
+        match setup.format {
+            Format::Plugin => Code::map(copy),
+            Format::Script => Ok(Code::Script(path.into(), setup.source[..].into())),
+            _ => LibraryFile::read(copy)
+                .and_then(|it| ort_library::map(path, &it.bytes, it.fingerprint())),
+        }
+    }
 }

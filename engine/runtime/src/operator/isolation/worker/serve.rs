@@ -97,7 +97,7 @@ impl Server<'_> {
         let loaded = self.plugin.loaded.lock();
         let operator = loaded.operators.iter().find(|it| {
             (it.name.as_str(), it.info.first_opset) == (&node.operator.0, node.operator.1)
-                && it.info.attrs.len() == node.attrs.len()
+                && (it.info.attrs.len() == node.attrs.len() || it.info.open_attrs)
         });
         let why = "the plugin has started again, and no longer has this operator";
         let operator = operator.cloned().ok_or_else(|| Error::new(ErrorKind::Unavailable, why))?;
