@@ -2,13 +2,10 @@
 
 Each node adds 1 to a few floats, into a new output. A node's cost is the whole run's time over the
 number of nodes, so it includes a share of waking a pool's thread, or of calling ONNX Runtime from
-Python. That engine's header comes from conda-forge, by micromamba, unless ONNXRUNTIME_PREFIX names
-an installation of version 1.24 or later.
+Python. That engine's header comes from `tests/ort/headers`.
 """
 
 import argparse
-import os
-import shutil
 import subprocess
 import tempfile
 import timeit
@@ -33,24 +30,15 @@ PLUGINS = {
     ("Rust", "custom-op"): "rust.OnCustomOpPool",
     ("C", "compute"): "c.OnComputePool",
     ("C", "custom-op"): "c.OnCustomOpPool",
+    ("C, the library for ONNX Runtime", "custom-op"): "peer.AddOne",
 }
 
 # Gives the milliseconds of a run.
 Measure = Callable[[], float]
 
 
-def peer_headers(cache: Path) -> Path:
-    given = os.environ.get("ONNXRUNTIME_PREFIX")
-    prefix = Path(given) if given else cache
-    if not given and not cache.exists() and shutil.which("micromamba"):
-        options = ["--yes", "--quiet", "--no-deps", "--override-channels", "--channel=conda-forge"]
-        package = "onnxruntime-cpp=1.24.2=*_cpu"
-        subprocess.run(["micromamba", "create", *options, "--prefix", cache, package], check=True)
-    for header in prefix.glob("include/**/onnxruntime_c_api.h"):
-        return header.parent
-    raise SystemExit(
-        f"no onnxruntime_c_api.h in {prefix}: set ONNXRUNTIME_PREFIX, or get micromamba"
-    )
+def peer_headers() -> Path:
+    return Path(subprocess.check_output([ROOT / "tests/ort/headers"], text=True).strip())
 
 
 def compile_c(name: str, headers: Path, folder: Path) -> str:
@@ -78,8 +66,8 @@ def compare(nodes: int, rounds: int, folder: Path, stack: ExitStack) -> None:
     timer = contest.build_example("timer")
     in_rust = contest.build_library("-p", "opweave-tests", "--example", "chain")
     in_c = compile_c("plugin", ROOT / "plugins/abi/include", folder)
-    plugins = f"{in_rust}:{in_c}"
-    custom_ops = compile_c("peer", peer_headers(Path(timer).parents[2] / "onnxruntime"), folder)
+    custom_ops = compile_c("peer", peer_headers(), folder)
+    plugins = f"{in_rust}:{in_c}:{custom_ops}"
 
     def ours(operator: str) -> Measure:
         model = write_chain(operator, nodes, folder)

@@ -159,7 +159,8 @@ impl Kernel {
     fn outputs<'py>(&self, returned: &Object<'py>, count: usize) -> PyResult<Vec<Object<'py>>> {
         let (py, Function { definition, returns_tuple, .. }) = (returned.py(), &*self.function);
         let arrays = Arrays::get(py)?;
-        let plain = |array: Object<'py>| arrays.plain_capsule(&array, DType::F32);
+        let plain =
+            |array: Object<'py>| arrays.plain_capsule(&array, DType::F32).filter(value::is_real);
         let capsules = match returned.cast_exact::<PyTuple>() {
             Ok(tuple) if *returns_tuple => tuple.iter().map(plain).collect(),
             Err(_) if !returns_tuple => plain(returned.clone()).map(|capsule| vec![capsule]),

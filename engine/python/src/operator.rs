@@ -93,7 +93,8 @@ pub(crate) fn describe(definition: &Object<'_>) -> PyResult<Operator> {
     if it.bell.is_some() {
         operator = operator.never_blocks().finishes_later();
     }
-    let (definition, Definition { returns_tuple, bell, state, .. }) = (definition.clone().into(), it);
+    let (definition, Definition { returns_tuple, bell, state, .. }) =
+        (definition.clone().into(), it);
     let function = Arc::new(Function { definition, returns_tuple, bell });
     let kernel = move |node: &opweave_plugin::Node<'_>| Kernel::new(function.clone(), node);
     Ok(match state.as_deref() {
@@ -109,7 +110,9 @@ fn example(
     py: Python<'_>,
     (attrs, inputs, outputs, fails): &ExampleDefinition<'_>,
 ) -> PyResult<Example> {
-    let array = |given: &Object<'_>| hosted::array(&value::copy(given)?).map_err(error::from_sdk).or_raise(py);
+    let array = |given: &Object<'_>| {
+        hosted::array(&value::copy(given)?).map_err(error::from_sdk).or_raise(py)
+    };
     let mut example = Example::new();
     for (name, value) in attrs {
         example = example.attr(name, attr::describe(value)?);

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo};
+use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo, hosted};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
@@ -168,7 +168,12 @@ impl Predictor {
     }
 
     fn run_here(&self, py: Python<'_>, inputs: Inputs, options: &RunOptions) -> PyResult<Tensors> {
-        py.detach(|| self.planned.run_with(self.convert(inputs)?, options)).or_raise(py)
+        let run = || self.planned.run_with(self.convert(inputs)?, options);
+        if kernel::with_current(|call| call.is_some_and(hosted::Call::is_isolated)) {
+            // This thread belongs to the worker's scheduler, which is not the predictor's.
+            return wait::on_other_thread(py, run)?.or_raise(py);
+        }
+        py.detach(run).or_raise(py)
     }
 
     fn run_interruptibly(

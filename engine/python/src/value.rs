@@ -77,6 +77,13 @@ pub(crate) fn with_tensor<T>(
     result.or_raise(value.py())
 }
 
+/// Whether it is a capsule, and not of complex numbers.
+pub(crate) fn is_real(value: &Object<'_>) -> bool {
+    const COMPLEX: u8 = 5;
+    let managed = value.cast().ok().and_then(|capsule| describe(capsule).ok());
+    managed.is_some_and(|managed| managed.dl_tensor.dtype.code != COMPLEX)
+}
+
 /// A tensor that shares nothing with the value.
 pub(crate) fn copy(value: &Object<'_>) -> PyResult<Tensor> {
     with_tensor(value, |tensor| match tensor.dtype() {

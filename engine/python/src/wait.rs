@@ -46,6 +46,19 @@ pub(crate) fn for_job<T: Send + 'static>(
     Ok(py.detach(|| thread.join()).unwrap_or_else(|payload| panic::resume_unwind(payload)))
 }
 
+/// Runs a job on a thread of its own, and waits for it whatever happens.
+pub(crate) fn on_other_thread<T: Send>(
+    py: Python<'_>,
+    job: impl FnOnce() -> T + Send,
+) -> PyResult<T> {
+    py.detach(|| {
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, job)?;
+            Ok(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
+        })
+    })
+}
+
 fn in_slices<T: Send>(py: Python<'_>, mut slice: impl FnMut() -> Option<T> + Send) -> PyResult<T> {
     loop {
         match py.detach(&mut slice) {

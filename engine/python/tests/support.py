@@ -54,6 +54,23 @@ def predictor(body: str, **options: Any) -> opweave.Predictor:
     return opweave.Predictor(pipeline(body), plugins=[PROBE, WITNESS], **options)
 
 
+def around(operator: Any, **attrs: Any) -> opweave.Predictor:
+    """A predictor that applies one operator to `x`."""
+    graph = opweave.Graph()
+    graph.output(graph.node("y", operator, [graph.input("x", "f32")], attrs))
+    return opweave.Predictor(graph)
+
+
+def fan(operator: Any, count: int) -> opweave.Predictor:
+    """A predictor that sums the results of independent nodes."""
+    graph = opweave.Graph()
+    graph.input("x", "f32")
+    graph.output(
+        graph.node("y", "Sum", [graph.node(f"n{at}", operator, ["x"]) for at in range(count)])
+    )
+    return opweave.Predictor(graph)
+
+
 class Line:
     """The test's end of a socket, on which `witness.Hold` and `witness.Spin` report."""
 

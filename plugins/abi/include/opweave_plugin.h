@@ -200,6 +200,9 @@
 // A kernel may call `defer`.
 #define OPWEAVE_OPERATOR_FINISHES_LATER 1
 
+// Since 1.1. A node may set attributes that the operator does not declare.
+#define OPWEAVE_OPERATOR_OPEN_ATTRIBUTES 2
+
 // No kernel sleeps, waits or does I/O, so it runs on the compute pool. It may call only operators
 // that never block.
 #define OPWEAVE_OPERATOR_HINT_NEVER_BLOCKS 1
@@ -319,7 +322,8 @@ typedef struct {
   const void *data;
 } OpweaveAttrValue;
 
-// An attribute of an operator. The host refuses a node that sets an undeclared one.
+// An attribute of an operator. The host refuses a node that sets an undeclared one, unless the
+// operator has open attributes.
 typedef struct {
   // The size of this struct.
   uint64_t size;
@@ -417,6 +421,13 @@ typedef struct {
   uint64_t num_inputs;
   // How many outputs the node has. Optional outputs at the end may be left out.
   uint64_t num_outputs;
+  // Since 1.1. For an operator with open attributes: those that it has not declared, in the kinds
+  // that the graph gives them. An empty list is one of integers.
+  const OpweaveNamedAttr *other_attrs;
+  // Since 1.1. How many.
+  uint64_t num_other_attrs;
+  // Since 1.1. The node's name, for messages.
+  OpweaveStr name;
 } OpweaveNodeArgs;
 
 // What `run` receives. It lives as long as the call handle, as do the inputs, and any thread may
@@ -509,6 +520,10 @@ typedef struct {
   // Optional. Stores the operator's table for a named extension, or null. The table must stay
   // valid until the plugin's shutdown. None is defined yet.
   OpweaveStatus *(*extension)(void *context, OpweaveStr name, const void **table);
+  // Since 1.1. Empty, or the name of the operator in the same domain that computes its gradients.
+  // That takes this one's inputs, its outputs and a gradient for each output, and those of its
+  // attributes that it declares too. It gives the gradients of the first inputs, in their order.
+  OpweaveStr backward;
 } OpweaveOperator;
 
 // The type and shape of a tensor to allocate.

@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_char, c_void};
 
-use opweave_plugin::{AttrElements, AttrRef, Error, Result, ensure};
+use opweave_plugin::{AttrElements, AttrRef, Error, ErrorKind, Result};
 
 use crate::info::Info;
 use crate::shape::store;
@@ -111,7 +111,7 @@ unsafe fn give(bytes: &[u8], width: usize, to: *mut u8, count: *mut usize) -> Re
     unsafe {
         let room = if to.is_null() { usize::MAX } else { count.read() };
         count.write(needed);
-        ensure!(room >= needed, "its buffer is too small");
+        check_room(needed, room)?;
         store(bytes.iter().copied(), to, if to.is_null() { 0 } else { bytes.len() });
     }
     Ok(())
@@ -124,6 +124,12 @@ unsafe fn give(bytes: &[u8], width: usize, to: *mut u8, count: *mut usize) -> Re
 pub(crate) unsafe fn give_text(text: &[u8], to: *mut u8, size: *mut usize) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { give(&[text, &[0]].concat(), 1, to, size) }
+}
+
+fn check_room(needed: usize, room: usize) -> Result<()> {
+    (needed <= room)
+        .then_some(())
+        .ok_or_else(|| Error::new(ErrorKind::Misuse, "its buffer is too small"))
 }
 
 entries! {
@@ -161,7 +167,7 @@ entries! {
     fn ReadOpAttr(attr: &Attr, kind: i32, to: *mut u8, room: usize, size: Out<usize>) {
         let bytes = attr.encode(kind)?;
         size.write(bytes.len());
-        ensure!(bytes.len() <= room, "its buffer is too small");
+        check_room(bytes.len(), room)?;
         // SAFETY: the API.
         unsafe { store(bytes.into_iter(), to, room) };
     }

@@ -27,8 +27,9 @@ pub(crate) struct Status {
 impl Status {
     #[cold]
     fn of(error: &Error) -> Box<Self> {
+        // Libraries tell an absent attribute by `FAIL`, and a short buffer by `INVALID_ARGUMENT`.
         let code = match error.kind() {
-            ErrorKind::InvalidInput => INVALID_ARGUMENT,
+            ErrorKind::Misuse => INVALID_ARGUMENT,
             ErrorKind::Unsupported => NOT_IMPLEMENTED,
             _ => FAIL,
         };

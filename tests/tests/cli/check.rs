@@ -1,6 +1,6 @@
 //! `opweave check`, and plugin options.
 
-use opweave_tests::{compile, plugin};
+use opweave_tests::{built, compile, plugin};
 use tempfile::tempdir;
 
 use crate::opweave;
@@ -56,6 +56,32 @@ fn each_planted_fault_is_named_under_its_operator() {
         stdout.ends_with("\n2 ok, 1 with warnings, 1 not checked, 23 with faults\n"),
         "{stdout}"
     );
+}
+
+#[test]
+fn slips_in_safe_code_are_found_and_shown_with_their_inputs() {
+    let folder = tempdir().unwrap();
+    std::os::unix::fs::symlink(built("libslips.so"), folder.path().join("slips.so")).unwrap();
+    let (status, stdout, _) = opweave(folder.path(), "check slips.so");
+    assert_eq!(status, 1, "{stdout}");
+    for (operator, label, finding, input) in [
+        ("Cut", "FAULT", "it mishandles multi-byte characters: panicked at", "aéé"),
+        ("CutBytes", "FAULT", "output `starts` is not UTF-8", "éé"),
+        ("Carry", "FAULT", "it carries something from one row of a batch to the next", " = ["),
+        ("Cumulate", "ok", " cases", ""),
+        ("Centre", "ok", " cases", ""),
+        ("Share", "FAULT", "an empty or blank string: output `shares` has NaN", "\"\""),
+        ("Leak", "FAULT", "it leaks about 102", "x: f32"),
+        ("Drip", "FAULT", "it leaks about 8 KiB", "x: f32"),
+        ("Gather", "warning", "index out of bounds", "-1"),
+        ("Square", "FAULT", "its backward operator `SquareGrad` gives", " = ["),
+        ("SquareGrad", "ok", " cases", ""),
+    ] {
+        let start = format!("{label:8} slips.{operator}: ");
+        let is_it =
+            |line: &str| line.starts_with(&start) && line.contains(finding) && line.contains(input);
+        assert!(stdout.lines().any(is_it), "no {start}{finding} in:\n{stdout}");
+    }
 }
 
 #[test]

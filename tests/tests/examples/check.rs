@@ -18,7 +18,8 @@ fn assert_passes(library: &Path, arguments: &str, operators: usize) {
 
 #[test]
 fn the_rust_examples_pass() {
-    let examples = [("experts", 1), ("image", 3), ("search", 2), ("speech", 3), ("text", 5)];
+    let examples =
+        [("experts", 1), ("image", 3), ("search", 2), ("snake", 2), ("speech", 3), ("text", 5)];
     for (example, operators) in examples {
         assert_passes(&plugin(example), "", operators);
     }

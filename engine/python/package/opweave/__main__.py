@@ -33,7 +33,7 @@ def load_script(path: str, source: bytes) -> Sequence[object]:
     return _scripts.definitions(path, source)
 
 
-if __name__ == "__main__":
+def main() -> None:
     if not __package__:
         sys.path = [folder for folder in sys.path if folder != os.path.realpath(PACKAGE)]
         import_native_alone()
@@ -43,3 +43,7 @@ if __name__ == "__main__":
         sys.exit(
             "python -m opweave is the worker process of isolated plugins; the engine starts it"
         )
+
+
+if __name__ == "__main__":
+    main()

@@ -71,7 +71,9 @@ def to_value(name: str, given: Any, types: list[str]) -> _Value:
         raise error("invalid_input", f"input `{name}`: {cause}") from cause
 
 
-def to_array(what: str, given: Any, types: Sequence[str] = (), kind: str = "invalid_input") -> _Value:
+def to_array(
+    what: str, given: Any, types: Sequence[str] = (), kind: str = "invalid_input"
+) -> _Value:
     """What to pass for a tensor that nothing converts later. An array keeps its type.
 
     Python's own numbers get the first of `types` that can hold their kind.
@@ -87,7 +89,9 @@ def to_array(what: str, given: Any, types: Sequence[str] = (), kind: str = "inva
 
 def natural(given: Any, types: Sequence[str] = ()) -> NDArray[Any]:
     """An array, with strings as objects. Python's numbers become `f32` or `i64` by default."""
-    if not isinstance(given, np.ndarray | np.generic | list | tuple | range | int | float | str | bytes):
+    if not isinstance(
+        given, np.ndarray | np.generic | list | tuple | range | int | float | str | bytes
+    ):
         if not hasattr(given, "__array__"):
             found = "None" if given is None else f"a {type(given).__name__}"
             raise TypeError(f"it must be an array, not {found}")

@@ -91,7 +91,7 @@ class Predictor:
             device: `"cpu"`, `"cuda"` or `"cuda:N"`, in place of `OPWEAVE_DEVICE`.
             seed: What the seeds that operators see are derived from.
         """
-        if isinstance(plugins, str | os.PathLike | Mapping | Plugin) or callable(plugins):
+        if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
             raise TypeError("plugins must be a list of paths, (path, options) pairs or Plugins")
         if isinstance(outputs, str):
             raise TypeError("outputs must be a list of names")
@@ -168,7 +168,7 @@ class Predictor:
         timeout: float | None = None,
         priority: Literal["low", "normal", "high"] = "normal",
     ) -> dict[str, Any]:
-        """Like `run`, for `asyncio`. It holds no thread, and cancelling the task cancels the run."""
+        """Like `run`, for `asyncio`. It holds no thread. Cancelling the task cancels the run."""
         if _opweave.is_in_operator():  # Its run nests, so that it needs no free thread.
             return self.run(inputs, timeout=timeout, priority=priority)
         native = self._native()

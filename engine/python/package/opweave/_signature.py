@@ -51,7 +51,7 @@ def input_port(parameter: Parameter, hint: object) -> Port:
         )
     variadic = parameter.kind is Parameter.VAR_POSITIONAL
     dtypes = _types(hint, f"the input `{parameter.name}`", "; attributes come after `*`")
-    return Port(parameter.name, dtypes, parameter.default is None, variadic)
+    return Port(parameter.name, dtypes, variadic or parameter.default is None, variadic)
 
 
 def output_ports(hint: object) -> tuple[list[Port], bool]:

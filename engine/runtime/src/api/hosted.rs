@@ -126,6 +126,11 @@ impl<'a> Call<'a> {
         self.0.adopt(outputs.map(Into::into));
     }
 
+    /// Whether this is a worker, and the call came from its host.
+    pub fn is_isolated(self) -> bool {
+        self.0.is_in_worker()
+    }
+
     /// Whether its run has been cancelled.
     pub fn is_cancelled(self) -> bool {
         self.0.is_cancelled()

@@ -118,7 +118,10 @@ impl Copy<'_> {
     fn edit_needs(&mut self, folder: &Path) -> object::Result<()> {
         const WEAK_VERSION: u16 = 2;
         // The string at offset 0 is empty, which names the program itself.
-        let is_ort = |name: &[u8]| name.starts_with(b"libonnxruntime.so");
+        // A wheel's copy has a hash after the hyphen.
+        let is_ort = |name: &[u8]| {
+            name.starts_with(b"libonnxruntime.so") || name.starts_with(b"libonnxruntime-")
+        };
         let (sections, data) = (self.file.elf_section_table(), self.file.data());
         if let Some((mut needs, link)) = sections.gnu_verneed(LE, data)? {
             let strings = sections.strings(LE, data, link)?;
@@ -157,12 +160,11 @@ impl Copy<'_> {
         self.spare_header().and(last.checked_add(PAGE)?.checked_next_multiple_of(PAGE))
     }
 
-    /// One that the linker can do without, and that follows those of the segments.
+    /// One that the linker can do without.
     fn spare_header(&self) -> Option<usize> {
         let headers = self.file.elf_program_headers();
         let last = |kind| headers.iter().rposition(|header| header.p_type(LE) == kind);
-        let spare = [names::PT_NOTE, names::PT_GNU_RELRO].into_iter().filter_map(last);
-        spare.into_iter().find(|&at| Some(at) > last(names::PT_LOAD))
+        last(names::PT_NOTE).or(last(names::PT_GNU_RELRO))
     }
 
     fn add_segment(&mut self, content: &[u8]) {
@@ -185,6 +187,10 @@ impl Copy<'_> {
         ] {
             self.set(field, value.to_le_bytes());
         }
+        // The headers of segments must be in the order of their addresses.
+        let rest = &self.file.elf_program_headers()[at..];
+        let start = rest.as_ptr().addr() - self.file.data().as_ptr().addr();
+        self.bytes[start..][..size_of_val(rest)].rotate_left(size_of_val(header));
     }
 }
 
