@@ -62,10 +62,35 @@ void fail(const Tensor<int64_t> &how, Tensor<int64_t> &y) {
     switch (how.Data()[0]) {
     case 1: throw std::out_of_range("past the end");
     case 2: throw 42;
-    case 3: Ort::Env();
+    case 3: Ort::Env(); break;
+    case 4: Ort::ThrowOnError(Ort::GetApi().GetExecutionProviderApi("DML", 1, nullptr));
     }
     *y.Allocate({}) = std::uncaught_exceptions();
 }
+
+// Two or more inputs of one open type, and an output whose type only inference tells.
+struct Sizes : Ort::CustomOpBase<Sizes, Sizes> {
+    void *CreateKernel(const OrtApi &, const OrtKernelInfo *) const { return new Sizes; }
+    const char *GetName() const { return "Sizes"; }
+    size_t GetInputTypeCount() const { return 1; }
+    size_t GetOutputTypeCount() const { return 1; }
+    ONNXTensorElementDataType GetInputType(size_t) const { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; }
+    ONNXTensorElementDataType GetOutputType(size_t) const { return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED; }
+    OrtCustomOpInputOutputCharacteristic GetInputCharacteristic(size_t) const { return INPUT_OUTPUT_VARIADIC; }
+    int GetVariadicInputMinArity() const { return 2; }
+
+    static OrtStatusPtr InferOutputShape(Ort::ShapeInferContext &context) {
+        int64_t count = context.GetInputCount();
+        return context.SetOutputShape(0, {Ort::ShapeInferContext::SymbolicInteger(count)}).release();
+    }
+
+    void Compute(OrtKernelContext *raw) {
+        Ort::KernelContext context(raw);
+        int64_t count = context.GetInputCount();
+        float *out = context.GetOutput(0, {count}).GetTensorMutableData<float>();
+        for (int64_t i = 0; i < count; i++) out[i] = context.GetInput(i).GetTensorTypeAndShapeInfo().GetElementCount();
+    }
+};
 
 extern "C" OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
 #ifndef LINKED
@@ -81,6 +106,7 @@ extern "C" OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApi
         CreateLiteCustomOp<Greet>("Greet", cpu),
         CreateLiteCustomOp<Widen>("Widen", cpu),
         CreateLiteCustomOp("Fail", cpu, fail),
+        new Sizes,
     };
     auto *domain = new Ort::CustomOpDomain("lite");
     for (const OrtCustomOp *op : ops) domain->Add(op);

@@ -77,6 +77,8 @@ def test_the_lite_header(lite):
         ("Fail", [1], "it threw `std::out_of_range`: past the end"),
         ("Fail", [2], "it threw `int`"),
         ("Fail", [3], "CreateEnv"),
+        ("Fail", [4], "GetExecutionProviderApi"),
+        ("Sizes", X, "at least 2 inputs"),
         ("Widen", X[0, :0], "there are no rows"),
         ("Twice", X.astype(float), "f64"),
         ("Greet", ["a"], "greeting"),
@@ -88,6 +90,20 @@ def test_a_failure_is_an_error_that_names_it(lite, operator, x, message):
         with pytest.raises(opweave.Error, match=message):
             opweave.call(f"lite.{operator}", x)
         assert opweave.call("lite.Fail", [0]) == 0, "an exception still counts as in flight"
+
+
+def test_open_types_come_from_inference_and_are_never_guessed(lite):
+    opweave.load_plugin(lite)
+    small = X.astype("u1")
+    np.testing.assert_array_equal(
+        opweave.call("lite.Sizes", small, small[0]), np.float32([6, 3]), strict=True
+    )
+    with pytest.raises(opweave.Error, match=r"no kernel for inputs of the types \(f32, u8\)"):
+        opweave.call("lite.Sizes", X, small)
+    graph = opweave.Graph()
+    graph.output(graph.node("y", "lite.Sizes", [graph.input("x", "u8")] * 2))
+    with pytest.raises(opweave.Error, match="output_types"):  # Inference needs the ranks.
+        opweave.Predictor(graph).run({"x": small})
 
 
 @pytest.mark.parametrize("flags", [[], ["--isolate"]])

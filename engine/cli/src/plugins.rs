@@ -101,7 +101,8 @@ pub(crate) fn library(path: &Path) -> Result<PathBuf, Failure> {
 /// Builds a package with optimisation, and returns its library.
 fn build(folder: &Path) -> Result<PathBuf, String> {
     let manifest = folder.join("Cargo.toml").canonicalize();
-    let manifest = manifest.map_err(|_| "the folder has no Cargo.toml; name the library itself")?;
+    let manifest = manifest
+        .map_err(|_| "the folder has no Cargo.toml; name the library itself, or a Python file")?;
     let is_ours = |item: &&Value| {
         item["manifest_path"].as_str().is_some_and(|path| manifest == Path::new(path))
     };

@@ -72,11 +72,19 @@ impl Engine {
         wait::for_job(py, load)?.or_raise(py)
     }
 
-    /// Adds one operator as a plugin, in place of the last that had this name.
-    fn register(&self, name: &str, plugin: &str, definition: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (py, operator) = (definition.py(), operator::describe(definition)?);
+    /// Adds one operator, or none, as a plugin, in place of the last that had this name.
+    fn register(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        plugin: &str,
+        definition: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let operator = definition.map(operator::describe).transpose()?;
         py.detach(|| {
-            hosted::register(&self.0, name, plugin, |it| it.add(operator).map_err(error::from_sdk))
+            hosted::register(&self.0, name, plugin, |it| {
+                operator.map_or(Ok(()), |operator| it.add(operator)).map_err(error::from_sdk)
+            })
         })
         .or_raise(py)
     }

@@ -75,6 +75,7 @@ pub(crate) fn from_exception(py: Python<'_>, raised: PyErr) -> opweave::Error {
     let Ok((name, message, origin, cause)) = explain() else {
         return opweave::Error::new(ErrorKind::Panic, PyErr::from_value(raised));
     };
+    gil::release(raised);
     let kind = kind(&name).unwrap_or(ErrorKind::Panic);
     let error = match origin {
         Some(origin) => hosted::error_in(kind, &message, origin),

@@ -23,6 +23,8 @@ const CLOSED: usize = 1 << (usize::BITS - 1);
 unsafe extern "C-unwind" {
     #[link_name = "PyObject_CallObject"]
     fn call_object(callable: *mut ffi::PyObject, args: *mut ffi::PyObject) -> *mut ffi::PyObject;
+    #[link_name = "Py_DecRef"]
+    fn release_object(object: *mut ffi::PyObject);
 }
 
 unsafe extern "C" {
@@ -111,11 +113,27 @@ pub(crate) fn enter<T>(work: impl FnOnce(Python<'_>) -> opweave::Result<T>) -> o
     Python::try_attach(inside).unwrap_or_else(|| Err(exiting()))
 }
 
-/// Calls Python code. If the interpreter tries to end the thread meanwhile, it sleeps for good.
+/// Calls Python code.
 pub(crate) fn call<'py>(
     callable: &Bound<'py, PyAny>,
     args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error: Into<PyErr>>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    let args = args.into_pyobject(callable.py()).map_err(Into::into)?;
+    // SAFETY: the thread has the GIL, and the arguments are a tuple.
+    let result = or_stop(|| unsafe { call_object(callable.as_ptr(), args.as_ptr()) });
+    // SAFETY: it is a new reference, or null with an exception set.
+    unsafe { Bound::from_owned_ptr_or_err(callable.py(), result) }
+}
+
+/// Drops an object of the user's, whose destructor may run Python code.
+pub(crate) fn release(object: Bound<'_, PyAny>) {
+    let object = object.into_ptr();
+    // SAFETY: the thread has the GIL, and owns this reference.
+    or_stop(|| unsafe { release_object(object) });
+}
+
+/// If the interpreter tries to end the thread during `work`, it sleeps for good instead.
+fn or_stop<T>(work: impl FnOnce() -> T) -> T {
     struct Stop;
 
     impl Drop for Stop {
@@ -126,13 +144,9 @@ pub(crate) fn call<'py>(
         }
     }
 
-    let args = args.into_pyobject(callable.py()).map_err(Into::into)?;
-    let if_unwinding = Stop;
-    // SAFETY: the thread has the GIL, and the arguments are a tuple.
-    let result = unsafe { call_object(callable.as_ptr(), args.as_ptr()) };
+    let (if_unwinding, result) = (Stop, work());
     mem::forget(if_unwinding);
-    // SAFETY: it is a new reference, or null with an exception set.
-    unsafe { Bound::from_owned_ptr_or_err(callable.py(), result) }
+    result
 }
 
 /// An object that any thread may drop, without waiting for the GIL.

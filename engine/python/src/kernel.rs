@@ -40,6 +40,19 @@ pub(crate) fn is_in_operator() -> bool {
     CURRENT.get().is_some()
 }
 
+/// In a forked child: the call that the thread was in belongs to the parent.
+#[pyfunction]
+pub(crate) fn leave_operator() {
+    CURRENT.set(None);
+    opweave::scheduler::Scheduler::leave_body();
+}
+
+/// Whether this thread runs a call that a worker has from its host.
+#[pyfunction]
+pub(crate) fn is_in_isolated_operator() -> bool {
+    with_current(|call| call.is_some_and(hosted::Call::is_isolated))
+}
+
 /// Whether the run that called this operator has been cancelled, or has missed its deadline.
 ///
 /// It is false outside an operator. An `async` one is told by `CancelledError` instead.
@@ -113,13 +126,17 @@ impl Kernel {
 
         let _outer = Restore(CURRENT.replace(Some(NonNull::from(&call).cast())));
         gil::enter(|py| {
-            let returned = self.invoke(py, callable, inputs);
-            let outputs = returned.and_then(|it| self.outputs(&it, call.num_outputs()));
+            let returned =
+                self.invoke(py, callable, inputs).map_err(|raised| failure(py, raised))?;
             let copy = |outputs: Vec<_>| {
                 let copy = |output| value::with_tensor(output, |tensor| call.copy(tensor));
-                outputs.iter().map(copy).collect()
+                let copies = outputs.iter().map(copy).collect();
+                outputs.into_iter().for_each(gil::release);
+                copies
             };
-            outputs.and_then(copy).map_err(|raised| failure(py, raised))
+            let outputs = self.outputs(&returned, call.num_outputs()).and_then(copy);
+            gil::release(returned);
+            outputs.map_err(|raised| failure(py, raised))
         })
     }
 
@@ -179,7 +196,10 @@ fn failure(py: Python<'_>, raised: PyErr) -> opweave::Error {
     match raised.is_instance_of::<PyStopIteration>(py)
         || raised.is_instance_of::<PyStopAsyncIteration>(py)
     {
-        true => hosted::end_of_data(),
+        true => {
+            gil::release(raised.into_value(py).into_bound(py).into_any());
+            hosted::end_of_data()
+        }
         false => error::from_exception(py, raised),
     }
 }
@@ -254,6 +274,6 @@ impl Job {
     }
 }
 
-fn take<T: Default>(value: &Mutex<T>) -> T {
+pub(crate) fn take<T: Default>(value: &Mutex<T>) -> T {
     std::mem::take(&mut value.lock().unwrap_or_else(PoisonError::into_inner))
 }

@@ -33,7 +33,7 @@ mod _opweave {
     #[pymodule_export]
     use crate::bell::Bell;
     #[pymodule_export]
-    use crate::call::call;
+    use crate::call::Call;
     #[pymodule_export]
     use crate::engine::{Engine, serve_if_worker, set_default_worker};
     #[pymodule_export]
@@ -41,7 +41,9 @@ mod _opweave {
     #[pymodule_export]
     use crate::gil::refuse_calls;
     #[pymodule_export]
-    use crate::kernel::{Job, is_cancelled, is_in_operator};
+    use crate::kernel::{
+        Job, is_cancelled, is_in_isolated_operator, is_in_operator, leave_operator,
+    };
     #[pymodule_export]
     use crate::operator::set_script_loader;
     #[pymodule_export]

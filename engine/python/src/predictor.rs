@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo, hosted};
+use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
@@ -169,7 +169,7 @@ impl Predictor {
 
     fn run_here(&self, py: Python<'_>, inputs: Inputs, options: &RunOptions) -> PyResult<Tensors> {
         let run = || self.planned.run_with(self.convert(inputs)?, options);
-        if kernel::with_current(|call| call.is_some_and(hosted::Call::is_isolated)) {
+        if kernel::is_in_isolated_operator() {
             // This thread belongs to the worker's scheduler, which is not the predictor's.
             return wait::on_other_thread(py, run)?.or_raise(py);
         }

@@ -1,10 +1,12 @@
 """Operators that are written in Python, in this process."""
 
+import functools
 import gc
 import pickle
 import threading
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -63,6 +65,7 @@ def test_attributes_arrive_as_they_are_annotated(tmp_path):
         table: NDArray[np.int64],
         absent: int | None = None,
         guessed=7,
+        pair: tuple[int, int] = (0, 0),
         **others,
     ):
         seen.append(dict(locals()))
@@ -71,7 +74,11 @@ def test_attributes_arrive_as_they_are_annotated(tmp_path):
     (file := tmp_path / "blob").write_bytes(b"\xff\0")
     given = dict(count=1, rate=2, flag=True, mode="é", blob=file, sizes=[3, 4], words=["a"])
     assert opweave.call(attributes, **given, table=np.eye(2, dtype=int), extra=["x"])
+    for wrong, message in ({"mode": "c"}, "one of 'é', 'b'"), ({"pair": [1]}, "needs 2 elements"):
+        with fails("invalid_input", message):
+            opweave.call(attributes, **given | wrong, table=np.eye(2, dtype=int))
     found = seen[0]
+    assert found.pop("pair") == (0, 0)
     assert found.pop("table").tolist() == [[1, 0], [0, 1]]
     more = dict(blob=b"\xff\0", sizes=(3, 4), absent=None, guessed=7, others={"extra": ["x"]})
     assert found == given | more | {"seen": seen}
@@ -265,6 +272,42 @@ def test_a_newer_function_replaces_an_older_for_new_predictors():
     assert opweave.call("test.Version", 0.0) == 2
 
 
+def test_a_decorator_around_an_operator_is_part_of_it():
+    wrapped = functools.wraps(scale)(lambda x, **attrs: scale(x, **attrs) + 100)
+    assert opweave.call(wrapped, [1], factor=3) == 103 and opweave.call(scale, [1]) == 2
+    with fails("invalid_input", "both test.Scale"):
+        opweave.Predictor(opweave.Graph(), [scale, wrapped])
+
+
+def test_functions_of_one_name_are_never_confused():
+    def adder(number):
+        return opweave.operator("test", "Adder")(lambda x: x + number)
+
+    @opweave.operator("test")
+    def outer(x):
+        return opweave.call(adder(100), opweave.call(adder(10), x))
+
+    def use(number):
+        mine = adder(number)
+        return {int(opweave.call(mine, 0.0) + around(mine).run({"x": 0})["y"]) for _ in range(40)}
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(use, [1, 2, 3])) == [{2}, {4}, {6}]
+    assert around(outer).run({"x": 1})["y"] == 111
+
+
+def test_a_process_that_an_operator_forks_can_use_the_engine():
+    program("""
+        @opweave.operator("test")
+        def forks(x):
+            if (child := os.fork()) == 0:
+                os._exit(int(opweave.call("Neg", -7)))
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        assert opweave.call(forks, 0) == 7
+    """)
+
+
 def test_an_operator_sees_its_deadline_pass():
     noticed = threading.Event()
 
@@ -380,12 +423,19 @@ def test_the_interpreter_exits_with_calls_in_flight(attempt):
         import asyncio, threading
         began = {kind: threading.Event() for kind in ("busy", "sleepy", "brief", "later")}
 
+        class SlowToGo:
+            def __array__(self, *_, **__):
+                return __import__("numpy").ones(1, "f")
+
+            def __del__(self, sleep=time.sleep):
+                sleep(0.005)
+
         def operator(kind):
             def plain(x):
                 began[kind].set()
                 while kind != "brief":
                     time.sleep(0.001) if kind == "sleepy" else None
-                return x
+                return SlowToGo()
 
             async def later(x):
                 began[kind].set()

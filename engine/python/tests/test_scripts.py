@@ -116,14 +116,42 @@ def test_a_replaceable_file_serves_old_and_new_predictors(isolated):
     """)
 
 
-def test_a_file_may_make_a_predictor_as_it_loads():
+@pytest.mark.parametrize("setting", ["", "link.py"])
+def test_a_file_runs_once_and_may_use_the_engine_as_it_loads(setting):
     script("""
-        graph = opweave.Graph()
-        graph.output(graph.node("y", "Neg", [graph.input("x", "f32")]))
-        model = opweave.Predictor(graph)
-        negate = opweave.operator("s", "Negate")(lambda x: model.run({"x": x})["y"])
+        print("loaded")
+        negate = opweave.operator("s", "Negate")(lambda x: -x)
+
+        @opweave.operator("s")
+        class Outer:
+            def __init__(self):
+                graph = opweave.Graph()
+                graph.output(graph.node("y", negate, [graph.input("x", "f32")]))
+                self.model = opweave.Predictor(graph)
+
+            def __call__(self, x):
+                return self.model.run({"x": opweave.call(negate, x)})["y"] + 1
+
+        assert opweave.call(Outer, 1.0) == 2
     """)
-    program("assert opweave.call('s.Negate', 1.0) == -1", CUSTOM_OP_PATH="ops.py")
+    Path("link.py").symlink_to("ops.py")
+    code = "opweave.load_plugin('link.py'); assert opweave.call('s.Outer', 2.0) == 3"
+    assert program(code, CUSTOM_OP_PATH=setting).stdout == "loaded\n"
+
+
+def test_two_files_never_share_a_module_by_its_name():
+    script(OPS)
+    Path("other").mkdir()
+    os.chdir("other")
+    script("from helpers import OFFSET\nadd = opweave.operator('t', 'Add')(lambda x: x + OFFSET)")
+    Path("helpers.py").write_text("OFFSET = 20")
+    program("""
+        opweave.load_plugin("../ops.py")
+        with fails("invalid_input", "helpers.py; rename one, or isolate"):
+            opweave.load_plugin("ops.py")
+        opweave.load_plugin(opweave.Plugin("ops.py", isolated=True))
+        assert opweave.call("t.Add", 1) == 21
+    """)
 
 
 def test_a_new_project_runs_and_passes_the_check():
@@ -159,6 +187,19 @@ def test_the_check_finds_the_faults_of_python_operators():
         def square(x: F32) -> F32:
             return x * x
 
+        @opweave.operator("s", examples=[opweave.Example([["é"]], [["b"]], attrs={"end": "!"})])
+        def misstated(x: Text, *, end: str) -> Text:
+            return x + end
+
+        @opweave.operator("s", examples=[opweave.Example([1.0], fails="invalid_input")])
+        def succeeds(x: F32) -> F32:
+            return x
+
+        @opweave.operator("s")
+        def in_place(x: F32) -> F32:
+            x *= 2
+            return x
+
         @opweave.operator("s", pure=True)
         def drifts(x: F32) -> F32:
             return x + np.float32(np.random.rand())
@@ -170,6 +211,9 @@ def test_the_check_finds_the_faults_of_python_operators():
         "FAULT    s.Leaks: it leaks about 10",
         "FAULT    s.Square: its backward operator `SquareGrad` gives",
         "FAULT    s.Drifts: it is declared pure",
+        "FAULT    s.Misstated: ",
+        "FAULT    s.Succeeds: ",
+        "FAULT    s.InPlace: ",
         "ok       s.SquareGrad",
     ]:
         assert finding in done.stdout, done.stdout

@@ -29,6 +29,10 @@ impl Role {
         ROLE.get()
     }
 
+    pub(crate) fn leave() {
+        ROLE.set(Self::Outside);
+    }
+
     /// Runs `work` in this role.
     #[inline]
     pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {

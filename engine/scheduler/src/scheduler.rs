@@ -167,6 +167,12 @@ impl Scheduler {
         }
     }
 
+    /// In a process that a body has forked: lets its thread use new schedulers, as an outsider.
+    #[doc(hidden)]
+    pub fn leave_body() {
+        Role::leave();
+    }
+
     /// The counters at this moment. After a fork they are all zero.
     pub fn stats(&self) -> Stats {
         let (root, mut stats) = (&self.scope.0, Stats::default());

@@ -33,9 +33,9 @@ pub(crate) struct Functions {
     output_characteristic: Function,
     /// Since version 14.
     _input_memory: Function,
-    _least_inputs: Function,
-    _are_inputs_alike: Function,
-    _least_outputs: Function,
+    least_inputs: Function,
+    are_inputs_alike: Function,
+    least_outputs: Function,
     are_outputs_alike: Function,
     /// Since version 16.
     pub(crate) create_v2: Function,
@@ -56,6 +56,9 @@ pub(crate) struct CustomOp {
     pub(crate) outputs: Vec<Port>,
     /// Whether the tensors of a variadic output have one type.
     are_outputs_alike: bool,
+    are_inputs_alike: bool,
+    /// How many inputs, and how many outputs, a variadic port makes a node need.
+    least: [usize; 2],
 }
 
 // SAFETY: ONNX Runtime also calls these functions from any thread, and from several at once.
@@ -147,7 +150,34 @@ impl CustomOp {
         let is_variadic = outputs.last().is_some_and(|last| last.is_variadic);
         let are_outputs_alike = !is_variadic || number(it.are_outputs_alike, 0)? != 0;
         let (domain, opsets) = (domain.into(), first.into()..=last.into());
-        Ok(Some(Self { raw, functions, domain, name, opsets, inputs, outputs, are_outputs_alike }))
+        let is_variadic = |ports: &[Port]| ports.last().is_some_and(|last| last.is_variadic);
+        let are_inputs_alike = is_variadic(&inputs) && number(it.are_inputs_alike, 0)? != 0;
+        let least = |ports: &[Port], function| match is_variadic(ports) {
+            true => {
+                number(function, 0).map(|n| if n > 0 { ports.len() - 1 + n as usize } else { 0 })
+            }
+            false => Ok(0),
+        };
+        let least = [least(&inputs, it.least_inputs)?, least(&outputs, it.least_outputs)?];
+        Ok(Some(Self {
+            raw,
+            functions,
+            domain,
+            name,
+            opsets,
+            inputs,
+            outputs,
+            are_outputs_alike,
+            are_inputs_alike,
+            least,
+        }))
+    }
+
+    pub(crate) fn check_counts(&self, inputs: usize, outputs: usize) -> Result<()> {
+        let [least_inputs, least_outputs] = self.least;
+        ensure!(inputs >= least_inputs, "it needs at least {least_inputs} inputs");
+        ensure!(outputs >= least_outputs, "it needs at least {least_outputs} outputs");
+        Ok(())
     }
 
     #[inline]
@@ -163,13 +193,20 @@ impl CustomOp {
 
     /// Whether it takes these inputs, of which each may be omitted or of an unknown type.
     #[inline]
-    pub(crate) fn takes(&self, mut inputs: impl Iterator<Item = Option<Option<DType>>>) -> bool {
+    pub(crate) fn takes(
+        &self,
+        mut inputs: impl Iterator<Item = Option<Option<DType>>> + Clone,
+    ) -> bool {
         let fits = |port: &Port, input: Option<Option<DType>>| match input {
             None => port.is_optional,
             Some(dtype) => dtype.zip(port.dtype).is_none_or(|(found, wanted)| found == wanted),
         };
         let rest = self.inputs.last().filter(|last| last.is_variadic);
-        self.inputs.iter().all(|port| fits(port, inputs.next().flatten()))
+        let mut variadic =
+            inputs.clone().skip(self.inputs.len().saturating_sub(1)).flatten().flatten();
+        (!self.are_inputs_alike
+            || variadic.next().is_none_or(|first| variadic.all(|it| it == first)))
+            && self.inputs.iter().all(|port| fits(port, inputs.next().flatten()))
             && inputs.all(|input| rest.is_some_and(|port| fits(port, input)))
     }
 }

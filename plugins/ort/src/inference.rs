@@ -47,10 +47,9 @@ pub(crate) fn infer(info: &mut Info, node: &Node<'_>) -> Result<Vec<Option<Vec<D
     let outputs = std::mem::take(&mut *lock(&inference.outputs));
 
     for (dtype, shape) in info.outputs.iter_mut().zip(&outputs) {
-        // The C++ header says f32 unless it is told otherwise, so that proves nothing.
-        let said = shape.as_ref().and_then(|it| it.dtype);
-        *dtype = dtype.or(said.filter(|&it| it != opweave_plugin::DType::F32));
+        *dtype = dtype.or(shape.as_ref().and_then(|it| it.dtype));
     }
+    info.awaits_inference = false;
     let dims = |shape: Shape| {
         let named = |axis: usize| {
             let place: usize =

@@ -23,6 +23,8 @@ pub(crate) struct Info {
     pub(crate) inputs: Vec<Option<Shape>>,
     /// Their types, where the node or inference tells them.
     pub(crate) outputs: Vec<Option<DType>>,
+    /// Whether the operator has inference that has not run, and might tell of other types.
+    pub(crate) awaits_inference: bool,
     constants: Vec<Mutex<Constant>>,
 }
 
@@ -48,6 +50,7 @@ impl Info {
             inputs: inputs.collect(),
             outputs: (0..node.num_outputs()).map(output).collect(),
             constants: (0..node.num_inputs()).map(|_| Constant::Unknown.into()).collect(),
+            awaits_inference: !operator.functions.infer.is_null(),
             attrs,
         })
     }
@@ -86,7 +89,9 @@ impl Info {
         input_type: impl Fn(usize) -> Option<DType>,
     ) -> Option<DType> {
         let stated = || *self.outputs.get(index)?;
-        let followed = || input_type(self.operator.input_followed_by(index)?);
+        let followed = || {
+            input_type(self.operator.input_followed_by(index).filter(|_| !self.awaits_inference)?)
+        };
         self.operator.output(index)?.dtype.or_else(stated).or_else(followed)
     }
 }

@@ -114,6 +114,7 @@ unsafe impl Sync for Created {}
 
 impl Created {
     fn new(operator: &Arc<CustomOp>, node: &Node<'_>) -> Result<Self> {
+        operator.check_counts(node.num_inputs(), node.num_outputs())?;
         let mut info = Info::new(operator, node)?;
         inference::infer(&mut info, node)?;
         let (info, functions, mut kernel) = (Arc::new(info), operator.functions, ptr::null::<()>());

@@ -10,6 +10,9 @@ use crate::{attrs, context, inference, info, log, memory, registration, shape, v
 /// The names in their order, as of the version below. Later versions only add to the end.
 const NAMES: &str = include_str!("entries.txt");
 const VERSION: *const c_char = c"1.24.0".as_ptr();
+/// Unlike the other entries with such names.
+const RETURN_STATUS: [&str; 3] =
+    ["GetExecutionProviderApi", "ReleaseAvailableProviders", "ReleaseSharedAllocator"];
 /// With room for the entries of versions to come.
 const ROWS: usize = 24;
 const COLUMNS: usize = 32;
@@ -70,6 +73,7 @@ static API: LazyLock<Table> = LazyLock::new(|| {
         let name = names.next().unwrap_or_default();
         let entry = match served.iter().find(|(known, _)| *known == name) {
             Some(&(_, entry)) => entry,
+            None if RETURN_STATUS.contains(&name) => unserved[slot / COLUMNS][slot % COLUMNS],
             // Nothing of its kind has been handed out, so it is given null.
             None if name.starts_with("Release") => release_nothing as *const (),
             None if name.ends_with("Api") => further_table as *const (),

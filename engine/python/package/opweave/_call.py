@@ -30,20 +30,30 @@ def call(
         attrs: Its attributes. A `Path` stands for that file's content.
     """
     _loop.refuse_to_block("`opweave.call`", "`await asyncio.to_thread(opweave.call, ...)`")
-    is_nested = _opweave.is_in_operator()
-    if definition := definition_of(operator):
-        if not is_nested:
-            _engine.register(definition)
-        operator = definition.full_name
-    if not isinstance(operator, str):
+    definition = definition_of(operator)
+    if not isinstance(name := definition.full_name if definition else operator, str):
         raise TypeError(f"{operator!r} is neither an operator nor the name of one")
-    results = _opweave.call(
-        None if is_nested else _engine.get(),
-        operator,
-        [None if it is None else to_array(f"input {at}", it) for at, it in enumerate(inputs)],
-        [(name, to_attr(name, value)) for name, value in attrs.items() if value is not None],
+    types = dict(enumerate(port.types for port in definition.inputs)) if definition else {}
+    arguments = (
+        [
+            None if it is None else to_array(f"input {at}", it, types.get(at, ()))
+            for at, it in enumerate(inputs)
+        ],
+        [(key, to_attr(key, value)) for key, value in attrs.items() if value is not None],
         outputs,
         opset,
     )
+    if definition and not definition.is_from_file:
+        if _opweave.is_in_isolated_operator():
+            why = f"in a worker, {name} must be a global of the plugin's file to be called"
+            raise _opweave.error("misuse", why)
+        engine = _engine.get()
+        with _engine.naming:
+            _engine.register(definition)
+            started = _opweave.Call(engine, name, *arguments)
+    else:
+        is_nested = _opweave.is_in_operator()
+        started = _opweave.Call(None if is_nested else _engine.get(), name, *arguments)
+    results = started.wait()
     arrays = tuple(to_output(str(at), result) for at, result in enumerate(results))
     return arrays[0] if len(arrays) == 1 else arrays

@@ -7,13 +7,17 @@ import sys
 import threading
 from dataclasses import dataclass
 
-from opweave import _log, _opweave, _scripts
+from opweave import _log, _loop, _opweave, _scripts
 from opweave._operator import Definition
 
 Options = dict[str, str]
 
-# Held while an engine is made, a plugin is loaded or a graph is planned anew.
-lock = threading.RLock()
+# A thread takes these in this order. A plugin's Python code runs under the first two at most.
+_starting = threading.RLock()
+# Held while an unpickled or inherited predictor is planned anew.
+planning = threading.RLock()
+# Held while a file is loaded, and from registering an operator until what needs it is planned.
+naming = threading.RLock()
 current: _opweave.Engine | None = None
 # The newest engine of a process that this one was forked from.
 _inherited: _opweave.Engine | None = None
@@ -28,8 +32,8 @@ _plugins: dict[str, Options] = {}
 _isolated: set[str] = set()
 # The operator that each name was last registered for, by itself and not as part of a file.
 _operators: dict[str, Definition] = {}
-# An engine whose first plugins are being loaded. Their Python code may use it.
-_starting: _opweave.Engine | None = None
+# Whether `current` has its first plugins. Until then, only their own code may use it.
+_is_ready = False
 
 
 @dataclass(frozen=True)
@@ -52,45 +56,50 @@ class Stats:
 
 def get() -> _opweave.Engine:
     """The engine of this process."""
-    global current, _starting
-    if engine := current:  # Another thread may hold the lock for as long as a download takes.
+    global current, _is_ready
+    engine = current
+    if engine and (_is_ready or _opweave.is_in_operator() or threading.get_ident() == _loop.thread):
         return engine
-    with lock:
-        if engine := current or _starting:
+    with _starting:
+        if engine := current:
             return engine
         try:
-            _starting = _opweave.Engine(_inherited)
+            current = _opweave.Engine(_inherited)
             _log.start()
-            _load_first_plugins(_starting)
-            current = _starting
+            _load_first_plugins(current)
+            _is_ready = True
             return current
         finally:
-            _starting = None
+            current = current if _is_ready else None
             _log.start()
 
 
 def _load_first_plugins(engine: _opweave.Engine) -> None:
-    for definition in _operators.values():
-        definition.with_backward()
-        _add(engine, definition)
+    for name, definition in _operators.items():
+        engine.register(name, definition.domain, definition.with_backward()[0])
     if not _inherited or _inherited.custom_op_path() != engine.custom_op_path():
         for path in [] if engine.isolates_by_default() else engine.custom_op_path():
-            _scripts.import_here(path)
+            _import(engine, path)
         engine.load_custom_op_path()
+
+
+def _import(engine: _opweave.Engine, path: str) -> None:
+    """A file that has used its own operators as it ran now takes them over."""
+    for definition in _scripts.import_here(path):
+        with naming:
+            if _operators.get(definition.full_name) is definition:
+                engine.register(definition.full_name, definition.domain, None)
+                del _operators[definition.full_name]
 
 
 def register(definition: Definition) -> None:
     """Adds an operator and its backward, in place of any that were registered under their names."""
     engine = get()
-    if _operators.get(definition.full_name) is not definition:
-        with lock:
-            for needed in reversed(definition.with_backward()):
-                _add(engine, needed)
+    with naming:
+        for needed in definition.with_backward():
+            if not needed.is_from_file and _operators.get(needed.full_name) is not needed:
+                engine.register(needed.full_name, needed.domain, needed)
                 _operators[needed.full_name] = needed
-
-
-def _add(engine: _opweave.Engine, definition: Definition) -> None:
-    engine.register(definition.full_name, definition.domain, definition)
 
 
 def load_plugin(
@@ -101,7 +110,10 @@ def load_plugin(
     Those of an earlier loading serve if none are given, or for those that a pickle has `withheld`.
     """
     engine, file = get(), os.path.realpath(path)
-    with lock:
+    by_default = file in _isolated if file in _plugins else engine.isolates_by_default()
+    if not (is_isolated := by_default if isolated is None else isolated):
+        _import(engine, path)
+    with naming:
         earlier = _plugins.get(file, {})
         if missing := [name for name in withheld if name not in earlier]:
             raise _opweave.error(
@@ -110,9 +122,6 @@ def load_plugin(
                 " give it as `env:NAME`, to have it read from that environment variable",
             )
         options = options | {name: earlier[name] for name in withheld} or earlier
-        by_default = file in _isolated if file in _plugins else engine.isolates_by_default()
-        if not (is_isolated := by_default if isolated is None else isolated):
-            _scripts.import_here(path)
         secrets = engine.load_plugin(path, list(options.items()), isolated, replaceable)
         _plugins[file] = options
         (_isolated.add if is_isolated else _isolated.discard)(file)
@@ -148,9 +157,12 @@ def _count_fork() -> None:
 
 
 def _leave_parent() -> None:
-    global _forks, _inherited, current, fork_number, lock, main_thread
+    global _forks, _inherited, current, fork_number, main_thread
+    global _is_ready, _starting, naming, planning
+    _opweave.leave_operator()
     main_thread = threading.get_ident()
-    _inherited, current, lock = current or _inherited, None, threading.RLock()
+    _inherited, current, _is_ready = current if _is_ready else _inherited, None, False
+    _starting, planning, naming = threading.RLock(), threading.RLock(), threading.RLock()
     fork_number, _forks = hash((fork_number, _forks)) % 2**64, 0
 
 

@@ -34,6 +34,8 @@ def explain(raised: BaseException, is_worker: bool) -> tuple[str, str, Origin | 
     else:
         kind = next((kind for cls, kind in _KINDS if isinstance(raised, cls)), "panic")
         message, origin = summary(raised), None
+        if type(raised) is ValueError and message.endswith(" is read-only"):  # NumPy's words
+            kind, message = "misuse", f"{message}; copy an input before you change it"
     if is_worker and cause:
         return kind, message, origin, _valid("".join(traceback.format_exception(cause)))
     return kind, message, origin, cause

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import typing
@@ -62,6 +63,8 @@ def operator(
         raise TypeError('an operator needs a domain, as in @opweave.operator("demo")')
 
     def mark(target: _Target) -> _Target:
+        if not (inspect.isfunction(target) or inspect.isclass(target)):
+            raise TypeError(f"an operator must be a function or a class, not {target!r}")
         try:
             definition = Definition(target, domain, name, pure, state, backward, examples)
         except TypeError as error:
@@ -74,15 +77,23 @@ def operator(
 
 def definition_of(target: object) -> Definition | None:
     """What the decorator has left. A subclass does not inherit it."""
-    if inspect.isfunction(target) or inspect.isclass(target):
-        return typing.cast("Definition | None", vars(target).get(_MARK))
-    return None
+    if not (inspect.isfunction(target) or inspect.isclass(target)):
+        return None
+    definition: Definition | None = vars(target).get(_MARK)
+    if definition and definition.target is not target:  # `functools.wraps` has copied the mark.
+        definition = copy.copy(definition)
+        definition.target, definition.is_from_file = target, False
+        definition.is_async |= inspect.iscoroutinefunction(target)
+        setattr(target, _MARK, definition)
+    return definition
 
 
 class Definition:
     """An operator as `operator.rs` and `kernel.rs` read and call it."""
 
     bell: _opweave.Bell | None = None
+    # Whether a plugin's file provides it, so that it is not registered by itself.
+    is_from_file = False
 
     def __init__(
         self,
@@ -112,7 +123,7 @@ class Definition:
 
     def with_backward(self) -> list[Definition]:
         """It and those that it needs, ready to be registered in this process."""
-        self.bell = _loop.bell() if self._is_async else None
+        self.bell = _loop.bell() if self.is_async else None
         return [self, *(self.backward.with_backward() if self.backward else [])]
 
     def bind(self, attrs: dict[str, Any]) -> Callable[..., Any]:
@@ -150,7 +161,7 @@ class Definition:
         function = target.__call__ if self._is_class else target
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("it is a generator; for state between calls, write a class")
-        self._is_async = inspect.iscoroutinefunction(function)
+        self.is_async = inspect.iscoroutinefunction(function)
         parameters, result = _parameters(function, skip=self._is_class)
         inputs = [it for it in parameters if it[0].kind <= Parameter.VAR_POSITIONAL]
         attrs = parameters[len(inputs) :]

@@ -6,17 +6,19 @@ from typing_extensions import CapsuleType
 __all__ = [
     "VERSION",
     "Bell",
+    "Call",
     "Engine",
     "Error",
     "Job",
     "Offer",
     "PendingRun",
     "Predictor",
-    "call",
     "close_log",
     "error",
     "is_cancelled",
+    "is_in_isolated_operator",
     "is_in_operator",
+    "leave_operator",
     "next_record",
     "refuse_calls",
     "serve_if_worker",
@@ -100,6 +102,19 @@ class PendingRun:
     def close(self) -> None: ...
 
 @final
+class Call:
+    def __new__(
+        cls,
+        engine: Engine | None,
+        operator: str,
+        inputs: list[_Value],
+        attrs: list[tuple[str, object]],
+        outputs: int | None,
+        opset: int | None,
+    ) -> Call: ...
+    def wait(self) -> list[_Output]: ...
+
+@final
 class Bell:
     def __new__(cls) -> Bell: ...
     def fileno(self) -> int: ...
@@ -126,17 +141,11 @@ class Offer:
     ) -> CapsuleType: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
-def call(
-    engine: Engine | None,
-    operator: str,
-    inputs: list[_Value],
-    attrs: list[tuple[str, object]],
-    outputs: int | None,
-    opset: int | None,
-) -> list[_Output]: ...
 def error(kind: str, message: str) -> Error: ...
 def is_cancelled() -> bool: ...
 def is_in_operator() -> bool: ...
+def is_in_isolated_operator() -> bool: ...
+def leave_operator() -> None: ...
 def refuse_calls() -> None: ...
 def set_script_loader(loader: Callable[[str, bytes], Sequence[object]]) -> None: ...
 def next_record() -> tuple[int, str, str] | None: ...

@@ -6,7 +6,8 @@ import copy
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -106,7 +107,7 @@ class Predictor:
             )
         understood = [understand(plugin) for plugin in plugins]
         libraries = [it for it in understood if isinstance(it, Plugin)]
-        self._operators = [it.target for it in understood if isinstance(it, Definition)]
+        self._operators = _distinct([it for it in understood if isinstance(it, Definition)])
         self._only_outputs = None if outputs is None else list(outputs)
         self._replaceable = frozenset(absolute(it.path) for it in libraries if it.replaceable)
         self._isolated = {absolute(plugin.path): plugin.isolated for plugin in libraries}
@@ -210,7 +211,8 @@ class Predictor:
     def _native(self) -> _opweave.Predictor:
         if (planned := self._planned) and planned[0] is _engine.current:
             return planned[1]
-        with _engine.lock:
+        _engine.get()
+        with _engine.planning:
             return self._planned_here() or self._inherit() or self._plan()
 
     def _planned_here(self) -> _opweave.Predictor | None:
@@ -222,13 +224,13 @@ class Predictor:
         if self._planned is None:
             return None
         engine, inherited = _engine.get(), self._planned[1]
-        for operator in self._operators:
-            load_plugin(operator)
         try:
-            native = engine.inherit(inherited, _engine.fork_number)
+            with self._own_operators():
+                native = engine.inherit(inherited, _engine.fork_number)
         except _opweave.Error:
             self._load_plugins()  # One has failed to start here, and this raises the cause.
-            native = engine.inherit(inherited, _engine.fork_number)
+            with self._own_operators():
+                native = engine.inherit(inherited, _engine.fork_number)
         self._planned = engine, native
         return native
 
@@ -236,10 +238,11 @@ class Predictor:
         engine, recipe = _engine.get(), self._recipe
         self._load_plugins()
         how = recipe["math_threads"], recipe["device"], recipe["seed"], self._only_outputs
-        if isinstance(graph := recipe["graph"], Graph):
-            native, paths = _plan_graph(graph, lambda path: engine.predictor(path, *how))
-        else:
-            native, paths = engine.predictor(graph, *how)
+        with self._own_operators():
+            if isinstance(graph := recipe["graph"], Graph):
+                native, paths = _plan_graph(graph, lambda path: engine.predictor(path, *how))
+            else:
+                native, paths = engine.predictor(graph, *how)
         files = Files([*map(absolute, paths), *(path for path, _ in recipe["plugins"])])
         if self._digests is not None:
             files.check(self._digests)
@@ -254,8 +257,23 @@ class Predictor:
             options, secrets[path] = _engine.load_plugin(path, given, withheld, *how)
             plugins.append((path, options))
         self._secrets, self._recipe["plugins"] = secrets, plugins
-        for operator in self._operators:
-            load_plugin(operator)
+
+    @contextmanager
+    def _own_operators(self) -> Iterator[None]:
+        """Meanwhile, no other thread can give their names to other functions."""
+        with _engine.naming if self._operators else nullcontext():
+            for operator in self._operators:
+                load_plugin(operator)
+            yield
+
+
+def _distinct(definitions: list[Definition]) -> list[Callable[..., Any]]:
+    by_name: dict[str, Definition] = {}
+    for it in definitions:
+        if by_name.setdefault(it.full_name, it) is not it:
+            why = f"two of its functions or classes are both {it.full_name}; give each a name"
+            raise _opweave.error("invalid_input", why)
+    return [it.target for it in by_name.values()]
 
 
 def _plan_graph(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from opweave._arrays import ENGINE_TYPES, to_array, to_output
+from opweave._opweave import error
 
 # The ABI's kinds of attribute.
 _CODES: dict[type, int] = {int: 1, float: 2, str: 3, bytes: 3, np.ndarray: 4, bool: 5}
@@ -36,11 +37,17 @@ class Attribute:
     code: int
     is_file: bool
     lowered_default: object
+    choices: tuple[object, ...]
+    length: int | None
 
     def from_engine(self, value: Any) -> object:
-        if self.container is None:
-            return _element(value, self.element)
-        return self.container(_element(item, self.element) for item in value)
+        items = [_element(item, self.element) for item in (value if self.container else [value])]
+        if self.choices and any(item not in self.choices for item in items):
+            allowed = ", ".join(map(repr, self.choices))
+            raise error("invalid_input", f"attribute `{self.name}` must be one of {allowed}")
+        if self.length not in (None, len(items)):
+            raise error("invalid_input", f"attribute `{self.name}` needs {self.length} elements")
+        return self.container(items) if self.container else items[0]
 
 
 def input_port(parameter: Parameter, hint: object) -> Port:
@@ -76,15 +83,17 @@ def is_named_tuple(hint: object) -> bool:
 def attribute(parameter: Parameter, hint: object) -> Attribute:
     name, default = parameter.name, parameter.default
     if hint is Any and default is not None and default is not Parameter.empty:
-        is_list = isinstance(default, list | tuple) and default
-        hint = types.GenericAlias(type(default), type(default[0])) if is_list else type(default)
+        hint = type(default)
+        if hint in (list, tuple) and default:
+            hint = types.GenericAlias(hint, (type(default[0]), ...))
     options = _options(hint)
     element: Any = options[0] if len(options) == 1 else None
-    origin, container = typing.get_origin(element), None
-    if origin in (list, tuple, Sequence) and len({*typing.get_args(element)} - {...}) == 1:
-        element, container = typing.get_args(element)[0], tuple if origin is tuple else list
-    if typing.get_origin(element) is typing.Literal:
-        element = type(typing.get_args(element)[0])
+    origin, items, container = typing.get_origin(element), typing.get_args(element), None
+    if origin in (list, tuple, Sequence) and len({*items} - {...}) == 1:
+        element, container = items[0], tuple if origin is tuple else list
+    length = len(items) if container is tuple and ... not in items else None
+    choices = typing.get_args(element) if typing.get_origin(element) is typing.Literal else ()
+    element = type(choices[0]) if choices else element
     element = np.ndarray if _is_array(element) else element
     if element not in _CODES:
         raise TypeError(
@@ -96,7 +105,9 @@ def attribute(parameter: Parameter, hint: object) -> Attribute:
     is_plain = not required and container is None and type(default) is element is not np.ndarray
     code = _CODES[element] | (_LIST if container else 0)
     shown = to_attr(name, default) if is_plain else None
-    return Attribute(name, element, container, required, code, element is bytes, shown)
+    return Attribute(
+        name, element, container, required, code, element is bytes, shown, choices, length
+    )
 
 
 def to_attr(name: str, value: Any) -> object:

@@ -41,7 +41,8 @@ pub fn register(
 /// The newest version of an operator, such as `MatMul` or `probe.Sleep`, or that for an opset.
 pub fn describe(engine: &Engine, operator: &str, opset: Option<i64>) -> Result<OperatorInfo> {
     let (domain, name) = operator.rsplit_once('.').unwrap_or(("", operator));
-    Ok(engine.0.resources.registry.catalog().find(domain, name, opset)?.0.info.clone())
+    let found = engine.0.resources.registry.catalog().find(domain, name, opset);
+    Ok(found.map_err(|error| error.context("unknown operator"))?.0.info.clone())
 }
 
 /// How many outputs a call gets if it does not say.

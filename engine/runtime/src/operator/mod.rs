@@ -13,7 +13,7 @@ pub(crate) mod library;
 pub(crate) mod loader;
 mod math;
 pub(crate) mod options;
-mod ort_library;
+pub(crate) mod ort_library;
 mod registry;
 mod resources;
 

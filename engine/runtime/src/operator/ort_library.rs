@@ -118,15 +118,11 @@ impl Copy<'_> {
     fn edit_needs(&mut self, folder: &Path) -> object::Result<()> {
         const WEAK_VERSION: u16 = 2;
         // The string at offset 0 is empty, which names the program itself.
-        // A wheel's copy has a hash after the hyphen.
-        let is_ort = |name: &[u8]| {
-            name.starts_with(b"libonnxruntime.so") || name.starts_with(b"libonnxruntime-")
-        };
         let (sections, data) = (self.file.elf_section_table(), self.file.data());
         if let Some((mut needs, link)) = sections.gnu_verneed(LE, data)? {
             let strings = sections.strings(LE, data, link)?;
             while let Some((need, mut versions)) = needs.next()? {
-                if is_ort(need.file(LE, strings)?) {
+                if is_onnx_runtime(need.file(LE, strings)?) {
                     self.set(&need.vn_file, [0; 4]);
                     while let Some(version) = versions.next()? {
                         self.set(&version.vna_flags, WEAK_VERSION.to_le_bytes());
@@ -138,7 +134,7 @@ impl Copy<'_> {
         let (strings, table) = (sections.strings(LE, data, link)?, sections.section(link)?);
         let mut paths = vec![];
         for entry in entries {
-            if entry.tag(LE) == names::DT_NEEDED && is_ort(entry.string(LE, strings)?) {
+            if entry.tag(LE) == names::DT_NEEDED && is_onnx_runtime(entry.string(LE, strings)?) {
                 self.set(&entry.d_val, [0; 8]);
             } else if [names::DT_RPATH, names::DT_RUNPATH].contains(&entry.tag(LE)) {
                 let path = with_origin(entry.string(LE, strings)?, folder);
@@ -192,6 +188,11 @@ impl Copy<'_> {
         let start = rest.as_ptr().addr() - self.file.data().as_ptr().addr();
         self.bytes[start..][..size_of_val(rest)].rotate_left(size_of_val(header));
     }
+}
+
+/// Whether it is the name of that engine's own library. A wheel's copy has a hash after the hyphen.
+pub(crate) fn is_onnx_runtime(name: &[u8]) -> bool {
+    name.starts_with(b"libonnxruntime.so") || name.starts_with(b"libonnxruntime-")
 }
 
 /// Whether a mangled name is in C++'s standard library, whose globals must stay shared.

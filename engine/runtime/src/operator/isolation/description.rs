@@ -7,18 +7,20 @@ use opweave_abi as abi;
 use serde::{Deserialize, Serialize};
 
 use super::pack::{PackedAttr, Type};
+use super::wire::{Failure, Outcome, garbled};
 use super::{Supervisor, proxy};
 use crate::base::{Error, Result};
-use crate::operator::{AttrInfo, Instance, Operator, PortInfo, attrs};
+use crate::graph::Attr;
+use crate::operator::{AttrInfo, Example, Instance, Operator, PortInfo, attrs};
+use crate::tensor::Tensor;
 use crate::tensor::memory::Pool;
 
-/// It leaves out the examples, since `opweave check` runs a plugin in a process of its own anyway.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Description {
     name: String,
     secret_options: Vec<String>,
     operators: Vec<Described>,
-    /// The elements of the attributes' defaults.
+    /// The elements of the attributes' defaults and of the examples.
     elements: Vec<u8>,
 }
 
@@ -37,6 +39,56 @@ struct Described {
     /// Each one's device, and whether it has ordered state.
     kernels: Vec<(i32, bool)>,
     infers: bool,
+    examples: Vec<Outcome<PackedExample>>,
+}
+
+/// Its tensors travel as attributes do.
+#[derive(Deserialize, Serialize)]
+struct PackedExample {
+    attrs: Vec<(String, PackedAttr)>,
+    inputs: Vec<Option<PackedAttr>>,
+    outputs: Vec<PackedAttr>,
+    failure: Option<Failure>,
+}
+
+impl PackedExample {
+    fn pack(example: &Example, elements: &mut Vec<u8>) -> Result<Self> {
+        let attrs = example
+            .attrs
+            .iter()
+            .map(|(name, it)| Ok((name.clone(), PackedAttr::pack(it, elements)?)));
+        let attrs = attrs.collect::<Result<_>>()?;
+        let mut pack = |tensor: &Tensor| PackedAttr::pack(&Attr::Tensor(tensor.clone()), elements);
+        Ok(Self {
+            attrs,
+            inputs: example
+                .inputs
+                .iter()
+                .map(|it| it.as_ref().map(&mut pack).transpose())
+                .collect::<Result<_>>()?,
+            outputs: example.outputs.iter().map(pack).collect::<Result<_>>()?,
+            failure: example.failure.map(|kind| Error::new(kind, "").into()),
+        })
+    }
+
+    fn unpack(self, elements: &mut Vec<u8>, pool: &Arc<Pool>) -> Result<Example> {
+        let attrs = self.attrs.into_iter().map(|(name, it)| Ok((name, it.unpack(elements, pool)?)));
+        let attrs = attrs.collect::<Result<_>>()?;
+        let mut unpack = |packed: &PackedAttr| match packed.unpack(elements, pool)? {
+            Attr::Tensor(tensor) => Ok(tensor),
+            _ => Err(garbled()),
+        };
+        Ok(Example {
+            attrs,
+            inputs: self
+                .inputs
+                .iter()
+                .map(|it| it.as_ref().map(&mut unpack).transpose())
+                .collect::<Result<_>>()?,
+            outputs: self.outputs.iter().map(unpack).collect::<Result<_>>()?,
+            failure: self.failure.map(|failure| Error::from(failure).kind()),
+        })
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -90,7 +142,7 @@ impl Description {
         };
         let instance = Arc::new(Instance::new(Some(self.name), raw, Some(supervisor)));
         instance.secret_options.get_or_init(|| self.secret_options);
-        let register = |described: &Described| {
+        let register = |described: Described| {
             let mut operator = described.stand_in(&instance)?;
             for (attr, Attribute { default, .. }) in
                 operator.info.attrs.iter_mut().zip(&described.attrs)
@@ -100,15 +152,21 @@ impl Description {
                     attr.default = Some(attrs::convert(attr, &default)?);
                 }
             }
+            let unpack =
+                |example: Outcome<PackedExample>| example?.unpack(&mut self.elements, pool);
+            operator.examples = described.examples.into_iter().map(unpack).collect();
             Ok::<_, Error>(operator)
         };
-        let operators = self.operators.iter().map(register).collect::<Result<_>>()?;
+        let operators = self.operators.into_iter().map(register).collect::<Result<_>>()?;
         Ok((instance, operators))
     }
 }
 
 impl Described {
-    fn of(Operator { info, raw, kernels, .. }: &Operator, elements: &mut Vec<u8>) -> Result<Self> {
+    fn of(
+        Operator { info, raw, kernels, examples, .. }: &Operator,
+        elements: &mut Vec<u8>,
+    ) -> Result<Self> {
         let port = |port: &PortInfo| Port {
             name: port.name.clone(),
             doc: port.doc.clone(),
@@ -144,6 +202,10 @@ impl Described {
             attrs: info.attrs.iter().map(attr).collect::<Result<_>>()?,
             kernels: kernels.iter().map(|it| (it.device, it.state == abi::STATE_ORDERED)).collect(),
             infers: raw.infer.is_some(),
+            examples: examples
+                .iter()
+                .map(|it| Ok(PackedExample::pack(&it.clone()?, elements)?))
+                .collect(),
         })
     }
 

@@ -24,6 +24,7 @@ use crate::api::Engine;
 use crate::base::Result;
 use crate::operator::format::Format;
 use crate::operator::library::LibraryFile;
+use crate::operator::ort_library::is_onnx_runtime;
 use crate::operator::{OperatorInfo, elf};
 
 /// What a check has to tell.
@@ -74,7 +75,7 @@ pub fn needs(plugin: impl AsRef<Path>) -> Result<Needs> {
     });
     let (format, (mut libraries, versions)) =
         read.map_err(|error| error.context(plugin.as_ref().display()))?;
-    libraries.retain(|name| format == Format::Plugin || !name.starts_with("libonnxruntime.so"));
+    libraries.retain(|name| format == Format::Plugin || !is_onnx_runtime(name.as_bytes()));
     let numbers =
         |version: &str| version.split('.').map(str::parse).collect::<Result<Vec<u32>, _>>();
     let glibc = versions.iter().filter_map(|version| match version.strip_prefix("GLIBC_")? {

@@ -160,7 +160,9 @@ impl<'r> Trial<'r> {
                 (true, format!("it mishandles an empty or rank-0 input: {message}"))
             }
             ErrorKind::Panic => {
-                tally.panic.get_or_insert(format!("it {message} ({label})"));
+                tally
+                    .panic
+                    .get_or_insert(format!("it {} ({label})", message.trim_start_matches("it ")));
                 return;
             }
             _ => {

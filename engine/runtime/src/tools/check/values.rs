@@ -97,7 +97,7 @@ fn expect_no_panic(review: &mut Review<'_>, case: &Case) -> Option<Result<Vec<Te
     let result = review.try_call(case, Feeding::Again)?;
     if let Some(error) = result.as_ref().err().filter(|error| is_bug(error.kind())) {
         let (is_fault, message) = (error.kind() == ErrorKind::Crashed, error.message());
-        let subject = if is_fault { "" } else { "it " };
+        let subject = if is_fault || message.starts_with("it ") { "" } else { "it " };
         review.tell(
             is_fault,
             case,
