@@ -54,8 +54,9 @@ fn mishandling(review: &mut Review<'_>, case: &Case) -> Option<String> {
         Ok(outputs) => outputs,
         Err(error) => return is_bug(error.kind()).then(|| error.message().into()),
     };
-    let kinds: [(&dyn Fn(&Tensor) -> bool, _); 3] =
-        [(&is_broken, "is not UTF-8"), (&has_nan, "has NaN"), (&is_infinite, "has an infinity")];
+    type Test = fn(&Tensor) -> bool;
+    let kinds: [(Test, _); 3] =
+        [(is_broken, "is not UTF-8"), (has_nan, "has NaN"), (is_infinite, "has an infinity")];
     kinds.into_iter().filter(|(is_such, _)| !review.is_stated(is_such)).find_map(
         |(is_such, what)| {
             Some(format!(
