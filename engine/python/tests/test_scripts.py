@@ -223,6 +223,7 @@ def test_the_check_finds_the_faults_of_python_operators():
     "body, environment, message",
     [
         ("import absent", {}, "it raised ModuleNotFoundError at ops.py:4"),
+        ("x x", {}, "it raised SyntaxError: invalid syntax (ops.py, line 4)"),
         ("x = 1", {}, "it has no function or class with @opweave.operator"),
         ("x = 1", {"CUSTOM_OP_PYTHON": "/absent/python"}, "CUSTOM_OP_PYTHON"),
     ],

@@ -123,7 +123,7 @@ fn a_plugin_built_for_version_1_0_launches_its_kernel() {
 fn an_isolated_cuda_kernel_is_refused_by_name() {
     let (mut config, folder) = (Config::default(), tempfile::tempdir().unwrap());
     config.device = Device::Cuda(0);
-    opweave_tests::isolate(&mut config);
+    config.custom_op_isolation = opweave::Isolation::Process;
     config.custom_op_worker = Some(opweave_tests::built("timer")); // it travels with these tests
     let (engine, flags) = (Engine::new(config).unwrap(), ["-Wno-unused-parameter"]);
     load(&engine, &compile("abi-1.0/plugin", folder.path().join("frozen.so"), &flags)).unwrap();

@@ -51,7 +51,9 @@ def _operators(path: str, source: bytes, context: str = "") -> list[Definition]:
 
 
 def _import(path: str, source: bytes) -> ModuleType:
-    folder, tree = os.path.dirname(path), ast.parse(source, path)
+    folder = os.path.dirname(path)
+    # Not `ast.parse`, whose own line a syntax error would be blamed on.
+    tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     _check_own_modules(folder, tree)
     digest = hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]
     module = ModuleType(f"_opweave_plugin_{digest}")
@@ -66,7 +68,7 @@ def _import(path: str, source: bytes) -> ModuleType:
     return module
 
 
-def _check_own_modules(folder: str, tree: ast.Module) -> None:
+def _check_own_modules(folder: str, tree: ast.AST) -> None:
     """A process has one module of each name, so an import could silently get a stranger."""
     names = set()
     for node in ast.walk(tree):
