@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from opweave import _exceptions, _opweave
 from opweave._operator import Definition, definition_of
@@ -53,7 +54,7 @@ def _operators(path: str, source: bytes, context: str = "") -> list[Definition]:
 def _import(path: str, source: bytes) -> ModuleType:
     folder = os.path.dirname(path)
     # Not `ast.parse`, whose own line a syntax error would be blamed on.
-    tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     _check_own_modules(folder, tree)
     digest = hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]
     module = ModuleType(f"_opweave_plugin_{digest}")

@@ -65,7 +65,7 @@ impl Error {
 
     /// For a call that has taken longer than `CUSTOM_OP_TIMEOUT_MS`.
     pub(crate) fn timed_out(timeout: Duration) -> Self {
-        let why = format_args!("it ran past CUSTOM_OP_TIMEOUT_MS ({} ms)", timeout.as_millis());
+        let why = format!("it ran past CUSTOM_OP_TIMEOUT_MS ({} ms)", timeout.as_millis());
         Self::new(ErrorKind::Deadline, why)
     }
 

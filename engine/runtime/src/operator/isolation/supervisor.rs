@@ -211,7 +211,7 @@ fn wait_until_loaded(process: &Process, is_cancelled: IsCancelled<'_>) -> Result
         } else if !has_greeted && waited >= GREETING_TIME {
             process.kill(launch.blame_program(format_args!("does not answer")));
         } else if let Some(most) = launch.setup_time().filter(|&most| waited >= most) {
-            let why = format_args!("the plugin took more than {} s", most.as_secs());
+            let why = format!("the plugin took more than {} s", most.as_secs());
             process.kill(Error::new(ErrorKind::Deadline, why));
         }
         pause_unless(is_cancelled)?;
