@@ -16,18 +16,24 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent / "src"
 EXAMPLES = SOURCES.parent.parent / "plugins" / "examples"
 OPTIONS = [
-    "--gpu-architecture=compute_52",
     "--std=c++17",
     "--device-as-default-execution-space",
     f"--include-path={SOURCES}",
 ]
-ARCHITECTURES = ["sm_75", "sm_90", "sm_120"]
+
+
+def uses_tensor_cores(file: Path) -> bool:
+    """Such kernels are launched only on GPUs of compute capability 8.0 or later."""
+    return file.name.startswith("half_")
+
+
+def architectures(ptx: Path) -> list[str]:
+    return ["sm_80" if uses_tensor_cores(ptx) else "sm_75", "sm_90", "sm_120"]
 
 
 def locate(package: str, version: str, path: str) -> Path:
@@ -53,7 +59,8 @@ class Nvrtc:
         text, name = source.read_bytes(), source.name.encode()
         self.call("CreateProgram", ctypes.byref(program), text, name, 0, None, None)
         try:
-            options = (ctypes.c_char_p * len(OPTIONS))(*map(str.encode, OPTIONS))
+            target = f"--gpu-architecture=compute_{80 if uses_tensor_cores(source) else 52}"
+            options = (ctypes.c_char_p * (len(OPTIONS) + 1))(*map(str.encode, [*OPTIONS, target]))
             status = self.library.nvrtcCompileProgram(program, len(options), options)
             log = self.read(program, "ProgramLog").decode()
             if status != 0 or log:
@@ -109,7 +116,8 @@ def main() -> None:
             print(f"wrote {target}")
     if check and not problems:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            found = pool.map(lambda job: assemble(*job), product(targets, ARCHITECTURES))
+            jobs = [(ptx, each) for ptx in targets for each in architectures(ptx)]
+            found = pool.map(lambda job: assemble(*job), jobs)
             problems = list(filter(None, found))
     if problems:
         sys.exit("\n".join(problems))

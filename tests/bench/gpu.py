@@ -22,14 +22,14 @@ import gpu_models
 import numpy as np
 import onnx
 from contest import Arrays, heading, ratio, row
-from gpu_models import EncoderSize
+from gpu_models import EncoderSize, Float
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from gpu_peer import Forward, Peer
 
-# Of the largest output. TF32 would not pass.
-TOLERANCE = 1e-4
+# Of the largest output, for each type. TF32 would not pass.
+TOLERANCE = {"float32": 1e-4, "float16": 1e-2}
 
 # The median milliseconds of so many runs.
 Latency = Callable[[int], float]
@@ -38,18 +38,18 @@ Latency = Callable[[int], float]
 @dataclass
 class Sizes:
     chains: tuple[int, int] = (101, 1101)
+    large_chains: tuple[int, int] = (11, 111)
     # 256 MiB, which no cache holds.
     elements: int = 1 << 26
     encoder: EncoderSize = field(default_factory=EncoderSize)
-    batch: int = 64
+    batch: int = 32
     length: int = 128
     resnet_width: int = 64
     picture_side: int = 224
-    round_ms: float = 400
-    pause_seconds: float = contest.PAUSE_SECONDS
+    round_ms: float = 100
 
 
-TINY = Sizes((1, 21), 1 << 12, EncoderSize(2, 64, 2, 100), 3, 8, 4, 32, 0, 0)
+TINY = Sizes((1, 21), (1, 21), 1 << 12, EncoderSize(2, 64, 2, 100), 3, 8, 4, 32, 0)
 
 
 @dataclass
@@ -82,23 +82,31 @@ def cases(sizes: Sizes) -> Iterator[Case]:
 
         return Model(contest.negations(count, size), theirs, count)
 
-    links, moved = sizes.chains[1] - sizes.chains[0], 2 * 4 * sizes.elements
-    chains = [chain(count, 4) for count in sizes.chains]
+    def encoders(dtype: Float, name: str) -> Iterator[Case]:
+        size, weights = sizes.encoder, gpu_models.encoder_weights(sizes.encoder, dtype)
+        model = Model(gpu_models.Encoder(size, weights).model(), lambda it: it.encoder(size, weights))
+        for batch, target in ((1, 0.5), (sizes.batch, 1.0)):
+            inputs = gpu_models.sentences(size, batch, sizes.length)
+            yield Case(f"Encoder {batch}×{sizes.length} in {name}, ms", inputs, [model], target)
+
+    def classifier(dtype: Float, name: str) -> Case:
+        network, filters = gpu_models.resnet18(sizes.resnet_width, sizes.picture_side, dtype)
+        inputs = {"input": noise(1, 3, sizes.picture_side, sizes.picture_side).astype(dtype)}
+        model = Model(network, lambda it: it.resnet18(filters))
+        return Case(f"ResNet-18 in {name}, ms", inputs, [model], 1.0)
+
+    yield from encoders(np.float16, "f16")
+    yield from encoders(np.float32, "f32")
+    yield classifier(np.float16, "f16")
+    yield classifier(np.float32, "f32")
+
+    links, chains = sizes.chains[1] - sizes.chains[0], [chain(count, 4) for count in sizes.chains]
     yield Case("Launch, µs", {"v0": noise(4)}, chains, 0.5, lambda ms: ms * 1e3 / links)
 
-    size, weights = sizes.encoder, gpu_models.encoder_weights(sizes.encoder)
-    encoder = Model(gpu_models.Encoder(size, weights).model(), lambda it: it.encoder(size, weights))
-    for batch, target in ((1, 0.5), (sizes.batch, 1.0)):
-        inputs = gpu_models.sentences(size, batch, sizes.length)
-        yield Case(f"Encoder {batch}×{sizes.length}, ms", inputs, [encoder], target)
-
-    network, filters = gpu_models.resnet18(sizes.resnet_width, sizes.picture_side)
-    inputs = {"input": noise(1, 3, sizes.picture_side, sizes.picture_side)}
-    yield Case("ResNet-18, ms", inputs, [Model(network, lambda it: it.resnet18(filters))], 1.0)
-
-    chains = [chain(count, sizes.elements) for count in sizes.chains]
+    moved = 2 * 4 * sizes.elements * (sizes.large_chains[1] - sizes.large_chains[0])
+    chains = [chain(count, sizes.elements) for count in sizes.large_chains]
     name, inputs = "Bandwidth beside a device copy, GB/s", {"v0": noise(sizes.elements)}
-    yield Case(name, inputs, chains, 1 / 0.9, lambda ms: moved * links / ms / 1e6)
+    yield Case(name, inputs, chains, 1 / 0.9, lambda ms: moved / ms / 1e6)
 
 
 @dataclass
@@ -125,7 +133,7 @@ class Bench:
 
         timer, ours, found = opweave("cuda")
         theirs, expected = pytorch(self.peer) if self.peer else opweave("cpu")[1:]
-        allowed = TOLERANCE * np.abs(expected).max()
+        allowed = TOLERANCE[expected.dtype.name] * float(np.abs(expected).max())
         np.testing.assert_allclose(found, expected, 0, allowed, equal_nan=False, strict=True)
         on_cpu, nodes = int(timer.ask("on-cpu")), int(timer.ask("nodes"))
         if model.nodes and nodes - on_cpu != model.nodes:
@@ -134,7 +142,7 @@ class Bench:
 
     def measurement(self, latencies: list[Latency]) -> Callable[[], float]:
         """What one contender does in a round, after a warm-up that tells how many runs fit."""
-        once = sum(latency(3) for latency in latencies)
+        once = sum(latency(9) for latency in latencies)
         runs = max(3, round(self.sizes.round_ms / once))
         *shorter, longest = latencies
         return lambda: longest(runs) - sum(latency(runs) for latency in shorter)
@@ -143,7 +151,7 @@ class Bench:
         with ExitStack() as stack:
             started = [self.start(stack, model, case.inputs) for model in case.models]
             sides = [self.measurement([pair[side] for pair, _ in started]) for side in (0, 1, 1)]
-            ours, theirs, again = contest.alternate(sides, self.rounds, self.sizes.pause_seconds)
+            ours, theirs, again = contest.alternate(sides, self.rounds, pause=0)
         figures = [spread(list(map(case.convert, times))) for times in (ours, theirs)]
         figures += [ratio(ours, theirs), ratio(again, theirs)]
         is_met = median(a / b for a, b in zip(ours, theirs, strict=True)) <= case.target
@@ -169,7 +177,7 @@ def find_peer(is_rehearsal: bool) -> Peer | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("timer", help="timer.rs, built with CUDA")
+    parser.add_argument("timer", help="timer.rs, built")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes; the peer on the CPU")
     parser.add_argument("--only", default="", metavar="TEXT", help="the cases named with this")
     arguments = parser.parse_args()

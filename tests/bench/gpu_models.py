@@ -14,16 +14,18 @@ MASKED = -10000.0
 BATCH_NORM = "weight", "bias", "mean", "variance"
 RESNET_STRIDES = 1, 1, 2, 1, 2, 1, 2, 1
 
+Float = type[np.float32] | type[np.float16]
+
 
 class Weights:
     """Seeded weights, scaled so that activations stay near 1 from layer to layer."""
 
-    def __init__(self) -> None:
-        self.random = np.random.default_rng(0)
+    def __init__(self, dtype: Float) -> None:
+        self.random, self.dtype = np.random.default_rng(0), dtype
         self.arrays: Arrays = {}
 
     def add(self, name: str, *shape: int, mean: float = 0, deviation: float = 0.1) -> None:
-        self.arrays[name] = self.random.normal(mean, deviation, shape).astype(np.float32)
+        self.arrays[name] = self.random.normal(mean, deviation, shape).astype(self.dtype)
 
     def filters(self, name: str, count: int, *shape: int) -> None:
         self.add(f"{name}.weight", count, *shape, deviation=float(np.prod(shape)) ** -0.5)
@@ -40,7 +42,8 @@ class Weights:
 class Network:
     """Nodes and their constants. A method adds some, and returns the name of their result."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: Float) -> None:
+        self.dtype, self.type = dtype, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -52,19 +55,19 @@ class Network:
         return result
 
     def constant(self, value: Any) -> str:
-        array = np.asarray(value, np.float32 if isinstance(value, float) else None)
+        array = np.asarray(value, self.dtype if isinstance(value, float) else None)
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return str(self.constants[-1].name)
 
     def finish(self, inputs: list[onnx.ValueInfoProto], *shape: int | str) -> onnx.ModelProto:
         """The model whose output, of that shape, is the last node's."""
-        output = helper.make_tensor_value_info(self.nodes[-1].output[0], TensorProto.FLOAT, shape)
+        output = helper.make_tensor_value_info(self.nodes[-1].output[0], self.type, shape)
         return model_of(helper.make_graph(self.nodes, "bench", inputs, [output], self.constants))
 
 
-def resnet18(width: int, side: int) -> tuple[onnx.ModelProto, Arrays]:
+def resnet18(width: int, side: int, dtype: Float) -> tuple[onnx.ModelProto, Arrays]:
     """The network and its weights. The real one is 64 wide, for pictures of side 224."""
-    network, weights = Network(), Weights()
+    network, weights = Network(dtype), Weights(dtype)
     add, arrays = network.add, weights.arrays
 
     def convolve(x: str, name: str, outputs: int, inputs: int, size: int, stride: int) -> str:
@@ -87,7 +90,7 @@ def resnet18(width: int, side: int) -> tuple[onnx.ModelProto, Arrays]:
     weights.linear("head", 1000, width)
     x = add("Flatten", add("GlobalAveragePool", x))
     add("Gemm", x, arrays["head.weight"], arrays["head.bias"], transB=1)
-    picture = helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", 3, side, side])
+    picture = helper.make_tensor_value_info("input", network.type, ["batch", 3, side, side])
     return network.finish([picture], "batch", 1000), arrays
 
 
@@ -101,8 +104,8 @@ class EncoderSize:
     vocabulary: int = 30522
 
 
-def encoder_weights(size: EncoderSize) -> Arrays:
-    weights, width = Weights(), size.width
+def encoder_weights(size: EncoderSize, dtype: Float) -> Arrays:
+    weights, width = Weights(dtype), size.width
     for table, rows in (("words", size.vocabulary), ("positions", POSITIONS), ("types", 2)):
         weights.add(table, rows, width)
     weights.norm("norm", width)
@@ -120,7 +123,7 @@ class Encoder(Network):
     """A BERT encoder for any batch and length, in the unfused nodes that an export has."""
 
     def __init__(self, size: EncoderSize, weights: Arrays) -> None:
-        super().__init__()
+        super().__init__(weights["words"].dtype.type)
         self.size, self.weights = size, weights
 
     def linear(self, x: str, name: str) -> str:
@@ -162,7 +165,7 @@ class Encoder(Network):
 
     def model(self) -> onnx.ModelProto:
         ids, present, types = names = "input_ids", "attention_mask", "token_type_ids"
-        mask = self.add("Cast", self.add("Unsqueeze", present, [1, 2]), to=TensorProto.FLOAT)
+        mask = self.add("Cast", self.add("Unsqueeze", present, [1, 2]), to=self.type)
         mask = self.add("Mul", self.add("Sub", 1.0, mask), MASKED)
         places = self.add("Slice", [range(POSITIONS)], [0], self.length(ids, 1), [1])
         words, kinds, positions = (

@@ -27,7 +27,7 @@ class Peer:
     def __str__(self) -> str:
         place = torch.cuda.get_device_name() if self.device.type == "cuda" else "the CPU"
         settings = "TF32 off, inference_mode, cudnn.benchmark on"
-        return f"PyTorch {torch.__version__} on {place}, eager, in strict f32 ({settings})"
+        return f"PyTorch {torch.__version__} on {place}, eager ({settings})"
 
     def place(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True, copy=True)
@@ -83,6 +83,7 @@ class Peer:
         def forward(ids: Tensor, present: Tensor, types: Tensor) -> Tensor:
             batch, length = ids.shape
             mask = torch.where(present.view(batch, 1, 1, length) == 0, MASKED, 0.0)
+            mask = mask.to(weights["words"].dtype)
             x = functional.embedding(ids, weights["words"])
             x += functional.embedding(types, weights["types"])
             x = norm(x.add_(weights["positions"][:length]), *first_norm)

@@ -5,13 +5,14 @@ pub mod models;
 pub mod onnx;
 pub mod trace;
 
+use std::ffi::CString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Once, OnceLock, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
-use opweave::{Config, Engine, EngineType, Isolation};
+use opweave::{Config, Device, Engine, EngineType, Isolation};
 
 /// Where `tests/gpu/pack` puts tests and plugins, for a machine without compilers.
 const PREBUILT: &str = "tests/gpu/prebuilt";
@@ -21,6 +22,11 @@ fn root_of_prebuilt() -> Option<&'static Path> {
     static PROGRAM: OnceLock<Option<PathBuf>> = OnceLock::new();
     let folder = PROGRAM.get_or_init(|| env::current_exe().ok()).as_ref()?.parent()?;
     folder.ancestors().find(|root| root.join(PREBUILT) == folder)
+}
+
+/// Whether `tests/gpu` runs this program, perhaps on a real GPU.
+pub fn is_prebuilt() -> bool {
+    root_of_prebuilt().is_some()
 }
 
 /// The default settings, but for `OPWEAVE_SIMD`, by which `tests/levels` chooses the kernels.
@@ -41,7 +47,7 @@ pub fn root() -> &'static Path {
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].iter().any(|it| name.starts_with(it)) {
             cargo.env_remove(name);
         }
     }
@@ -72,6 +78,22 @@ pub fn built(name: &str) -> PathBuf {
         files.flatten().filter_map(|file| file.as_str().map(PathBuf::from)).collect()
     });
     files.iter().find(|file| file.ends_with(name)).expect("the file is built").clone()
+}
+
+/// The first GPU. It is the simulator's, except in the programs that `tests/gpu` runs.
+pub fn gpu() -> Device {
+    static LOADED: Once = Once::new();
+    LOADED.call_once(|| {
+        let library = match root_of_prebuilt() {
+            Some(_) => "libcuda.so.1".into(),
+            None => built("libopweave_cuda_sim.so"),
+        };
+        let path = CString::new(library.into_os_string().into_encoded_bytes()).unwrap();
+        // SAFETY: a terminated path, of a driver. The engine then finds it by its soname.
+        let driver = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
+        assert!(!driver.is_null(), "{path:?} does not load");
+    });
+    Device::Cuda(0)
 }
 
 /// The library of an example plugin.

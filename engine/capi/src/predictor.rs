@@ -9,7 +9,7 @@ use opweave_plugin::__private::dtype_to_abi;
 use runtime::scheduler::Result;
 use runtime::{Dim, Graph, Predictor, PredictorOptions, ValueInfo};
 
-use crate::boundary::{c_string, create, free, misuse, os_text, required, store};
+use crate::boundary::{array, c_string, create, free, misuse, os_text, required, store, utf8};
 use crate::engine::{Shared, named_device};
 use crate::{OpweaveEngine, OpweaveError, options};
 
@@ -33,6 +33,10 @@ pub struct OpweavePredictorOptions {
     pub device: *const c_char,
     /// What the seeds that operators see are derived from.
     pub seed: u64,
+    /// The names of the outputs that stay on that device. One that ends in `*` stands for all that start so.
+    pub device_outputs: *const *const c_char,
+    /// How many.
+    pub num_device_outputs: usize,
 }
 
 /// What is known of an input or an output before any run. Later versions may add fields.
@@ -119,6 +123,12 @@ pub unsafe extern "C" fn opweave_predictor_new(
         // SAFETY: the contract.
         options.device = unsafe { named_device(given.device) }?;
         options.seed = given.seed;
+        // SAFETY: the contract.
+        unsafe {
+            for &name in array(given.device_outputs, given.num_device_outputs, "device_outputs")? {
+                options.device_outputs.push(utf8(name, "a device output")?.into());
+            }
+        }
         // SAFETY: the contract.
         unsafe { shared.load_custom_op_path() }?;
         let predictor = shared.engine.predictor_with(Graph::load(graph)?, &options)?;

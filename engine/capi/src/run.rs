@@ -132,7 +132,7 @@ unsafe fn take_over(inputs: &[OpweaveInput]) -> Result<Vec<(&str, Tensor)>> {
 fn give_away(outputs: Tensors) -> Result<Vec<*mut DLManagedTensorVersioned>> {
     let mut given = Vec::new();
     for (_, tensor) in outputs {
-        match tensor.into_dlpack() {
+        match crate::tensor::give(tensor) {
             Ok(tensor) => given.push(tensor.as_ptr()),
             Err(error) => {
                 // SAFETY: nobody else has seen them.

@@ -42,6 +42,12 @@ impl Lent {
     }
 }
 
+/// Gives a tensor away. One on a GPU is ready on the default stream.
+pub(crate) fn give(tensor: Tensor) -> runtime::Result<NonNull<DLManagedTensorVersioned>> {
+    // SAFETY: every device has that stream.
+    unsafe { tensor.into_dlpack_on(Some(1)) }
+}
+
 fn copy(tensor: &Tensor) -> runtime::Result<Tensor> {
     match tensor.dtype() {
         DType::String => Tensor::from_strings(tensor.shape(), &Vec::from_iter(tensor.strings()?)),
@@ -66,7 +72,7 @@ unsafe fn elements<'a>(tensor: *const DLManagedTensorVersioned) -> Result<&'a Op
 /// Makes a tensor of the elements that `elements` describes, which may have strides and an offset.
 /// An element of under 8 bits takes a byte, and fills its lowest bits.
 ///
-/// With a null `destroy`, they are copied. Otherwise they are shared as an input's are, and must not
+/// With a null `destroy`, they are copied to the host. Otherwise they are shared as an input's are, and must not
 /// change until `destroy` is called with `data`, which happens exactly once, also after a failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opweave_tensor_new(
@@ -81,7 +87,7 @@ pub unsafe extern "C" fn opweave_tensor_new(
         store(out, || {
             let is_shared = destroy.is_some();
             let tensor = Lent::import(required(elements, "elements")?, destroy)?;
-            Ok(if is_shared { tensor } else { copy(&tensor)? }.into_dlpack()?.as_ptr())
+            Ok(give(if is_shared { tensor } else { copy(&tensor.to_cpu()?)? })?.as_ptr())
         })
     }
 }

@@ -127,13 +127,14 @@ impl Engine {
         py: Python<'_>,
         graph: PathBuf,
         math_threads: Option<usize>,
-        device: Option<&str>,
+        (device, device_outputs): (Option<String>, Vec<String>),
         seed: u64,
         outputs: Option<Vec<String>>,
     ) -> PyResult<(Predictor, Vec<OsString>)> {
         let mut options = PredictorOptions::default();
         (options.math_threads, options.seed, options.survives_fork) = (math_threads, seed, true);
-        options.device = device.map(str::parse).transpose().or_raise(py)?;
+        options.device = device.as_deref().map(str::parse).transpose().or_raise(py)?;
+        options.device_outputs = device_outputs;
         let engine = self.handle();
         let plan = move || {
             let graph = outputs.into_iter().fold(Graph::load(graph)?, Graph::only_outputs);

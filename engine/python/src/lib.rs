@@ -18,6 +18,7 @@ mod call;
 mod engine;
 mod error;
 mod gil;
+mod gpu;
 mod kernel;
 mod operator;
 mod pending;
@@ -40,6 +41,8 @@ mod _opweave {
     use crate::error::{Error, error};
     #[pymodule_export]
     use crate::gil::refuse_calls;
+    #[pymodule_export]
+    use crate::gpu::GpuArray;
     #[pymodule_export]
     use crate::kernel::{
         Job, is_cancelled, is_in_isolated_operator, is_in_operator, leave_operator,

@@ -3,6 +3,7 @@
 //! | Value | Crosses as |
 //! |---|---|
 //! | Numbers | A DLPack capsule. An output of a narrow type is a pair of its name and its bits |
+//! | Numbers on a GPU | A `GpuArray`. An input may also be a capsule |
 //! | Strings | A pair of the shape and a list of `bytes` |
 //! | A sequence | A list |
 //! | A map | A dict: for an input, of the tensors `keys` and `values`; for an output, the map itself |
@@ -12,12 +13,13 @@ use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use opweave::{DLManagedTensorVersioned as Managed, DType, Element, Tensor, bf16, f16};
+use opweave::{DLManagedTensorVersioned as Managed, DType, Device, Element, Tensor, bf16, f16};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule, PyDict, PyString};
 use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::error::OrRaise;
+use crate::gpu::GpuArray;
 use crate::queue;
 
 /// The names of capsules that no consumer has taken.
@@ -52,6 +54,9 @@ pub(crate) fn import(
 ) -> PyResult<opweave::Result<Tensor>> {
     if let Ok(capsule) = value.cast::<PyCapsule>() {
         return borrow(capsule.clone(), loans);
+    }
+    if let Ok(array) = value.cast::<GpuArray>() {
+        return Ok(Ok(array.get().0.clone()));
     }
     if value.is_instance_of::<PyDict>() {
         let keys = import(&value.get_item("keys")?, loans)?;
@@ -94,6 +99,7 @@ pub(crate) fn copy(value: &Object<'_>) -> PyResult<Tensor> {
 
 pub(crate) fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Object<'_>> {
     match tensor.dtype() {
+        _ if tensor.device() != Device::Cpu => GpuArray(tensor).into_bound_py_any(py),
         DType::String => {
             let strings = tensor.strings().or_raise(py)?.map(|bytes| PyBytes::new(py, bytes));
             (tensor.shape(), strings.collect::<Vec<_>>()).into_bound_py_any(py)
@@ -147,7 +153,10 @@ fn borrow(
     Ok(unsafe { Tensor::from_dlpack(Box::leak(Box::new(managed)).into()) })
 }
 
-fn lend(py: Python<'_>, managed: opweave::Result<NonNull<Managed>>) -> PyResult<Object<'_>> {
+pub(crate) fn lend(
+    py: Python<'_>,
+    managed: opweave::Result<NonNull<Managed>>,
+) -> PyResult<Object<'_>> {
     let managed = managed.or_raise(py)?.cast();
     // SAFETY: the pointer is what the name says, and the destructor expects.
     let capsule = unsafe {

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "support/gpu.cuh"
+#include "support/data.cuh"
 
 #define ACTIVATION(name, formula) \
     INLINE float name(float x, float a = 0.0f, float b = 0.0f) { return formula; }

@@ -2,10 +2,12 @@
 
 use opweave_plugin::{Call, DType, Kernel, Node, Operator, Port, Result};
 
+use super::logic;
 use super::zip::{self, Binary, Loop};
 use crate::support::cpu::Cpu;
 use crate::support::number::{NUMBERS, Number, with_type};
 use crate::support::shape::{self, Dims, Sizes};
+use crate::support::staged::SINGLES;
 use crate::support::walk::Walk;
 use crate::support::{gpu, infer_shared_type, onnx, shared_type};
 
@@ -157,27 +159,43 @@ fn take_output<'c, T: Number>(
 /// Folds the inputs as [`fold`] does, with the function of `binary.cu` that has this name.
 pub(super) struct OnCuda(&'static str);
 
+/// In the order of the kernel for integers.
+const ON_INTEGERS: [&str; 5] = ["Add", "Sub", "Mul", "Max", "Min"];
+
 impl OnCuda {
     pub(super) fn new(node: &Node<'_>, name: &'static str) -> Result<Self> {
-        gpu::require_f32(node, node.num_inputs()).map(|()| Self(name))
+        let takes = |dtype| match dtype {
+            DType::U8 | DType::I32 | DType::I64 => ON_INTEGERS.contains(&name),
+            _ => SINGLES.contains(&dtype),
+        };
+        gpu::require_types(node, node.num_inputs(), takes).map(|()| Self(name))
     }
 }
 
 impl Kernel for OnCuda {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let shape = output_shape(call)?;
-        let (mut left, mut left_shape) = (gpu::input(call, 0)?, call.shape(0)?);
+        let (shape, is_float) = (output_shape(call)?, SINGLES.contains(&call.dtype(0)?));
+        let on_integers = ON_INTEGERS.iter().position(|&name| name == self.0 && !is_float);
+        let input = if on_integers.is_some() { gpu::any_input } else { gpu::input };
+        on_integers.map(|_| shared_type(call)).transpose()?;
+        let (mut left, mut left_shape) = (input(call, 0)?, call.shape(0)?);
         let second = call.num_inputs().min(2) - 1;
+        let mut right = input(call, second)?;
         let (out, len) = gpu::output_over(call, &shape, second + 1)?;
         for index in second..call.num_inputs() {
-            let right = gpu::input(call, index)?;
+            if index > second {
+                right = input(call, index)?;
+            }
             let walk = Walk::broadcast(&shape, [left_shape, call.shape(index)?]);
             let in_quads =
                 gpu::walks_in_quads(&walk, [left, right]) && gpu::is_aligned(&[out], &[]);
-            let ((launch, quads), walk) =
-                (gpu::elements(PTX, self.0, len, in_quads), gpu::walk(&walk)?);
-            // SAFETY: the parameters of `BINARY`; both operands broadcast to the output's shape.
-            unsafe { call.cuda()?.launch(launch, &[&left, &right, &out, &len, &quads, &walk])? };
+            let (launch, how) = match on_integers {
+                Some(which) => (gpu::threads(logic::PTX, "Integers", len), which as u32),
+                None => gpu::elements(PTX, self.0, len, in_quads),
+            };
+            let walk = gpu::walk(&walk)?;
+            // SAFETY: the parameters of `BINARY` or `PAIR`; both operands broadcast to the output's shape.
+            unsafe { call.cuda()?.launch(launch, &[&left, &right, &out, &len, &how, &walk])? };
             (left, left_shape) = (out, &shape);
         }
         Ok(())

@@ -4,7 +4,9 @@ use opweave_plugin::{Attr, Call, DType, Error, Kernel, Node, Operator, Port, Res
 
 use super::narrow::{self, Direction, Rounding};
 use crate::support::cpu::Cpu;
+use crate::support::gpu::Data;
 use crate::support::number::{Convert, Exact, convert, with_type};
+use crate::support::staged::SINGLES;
 use crate::support::{choice, gpu, onnx};
 
 static PTX: &str = include_str!("cast.ptx");
@@ -158,21 +160,37 @@ impl Kernel for Cast {
 
 /// Casts only to `f32`, since integers are mostly indices or sizes, which are read on the host.
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
-    let entry = match (node.input(0)?.dtype(), Cast::new(node)?.to) {
-        (Some(DType::F32), DType::F32) => None,
-        (Some(DType::Bool | DType::U8), DType::F32) => Some("FromU8"),
-        (Some(DType::I32), DType::F32) => Some("FromI32"),
-        (Some(DType::I64), DType::F32) => Some("FromI64"),
-        _ => return Err(gpu::takes_only("bool, u8, i32 or i64 that become f32")),
-    };
+    let to = Cast::new(node)?.to;
+    gpu::require_types(node, 1, |from| gpu::TYPES.contains(&from))?;
+    gpu::require(gpu::TYPES.contains(&to), "floats of up to 32 bits, bool, u8, i32 and i64")?;
     Ok(move |call: &Call<'_>| {
-        let Some(entry) = entry else { return call.forward(0, 0) };
-        let (input, (out, len)) =
-            (call.input(0)?.device_ptr()?, gpu::output(call, call.shape(0)?)?);
-        let (launch, quads) = gpu::elements(PTX, entry, len, gpu::is_aligned(&[out], &[]));
-        // SAFETY: the parameters of `CAST` for the input's type; both tensors have `len` elements.
-        unsafe { call.cuda()?.launch(launch, &[&input, &out, &len, &quads]) }
+        let (from, input) = (call.dtype(0)?, gpu::any_input(call, 0)?);
+        if from == to {
+            return call.forward(0, 0);
+        }
+        let (out, len) = gpu::typed_output(call, 0, to, call.shape(0)?)?;
+        launch(call, input, out, len)
     })
+}
+
+/// Both have `len` elements, of [`gpu::TYPES`].
+fn launch(call: &Call<'_>, input: Data, out: Data, len: u32) -> Result<()> {
+    let are_floats =
+        [input, out].iter().all(|it| it.dtype().is_some_and(|it| SINGLES.contains(&it)));
+    let entry = if are_floats { "BetweenFloats" } else { "Other" };
+    let (launch, quads) =
+        gpu::elements(PTX, entry, len, are_floats && gpu::is_aligned(&[input, out], &[]));
+    // SAFETY: the parameters of both functions.
+    unsafe { call.cuda()?.launch(launch, &[&input, &out, &len, &quads]) }
+}
+
+/// Floats on the device as `f32`, for a kernel that takes no others.
+pub(crate) fn widened(call: &Call<'_>, floats: Data, len: usize) -> Result<Data> {
+    if !floats.is_half() {
+        return Ok(floats);
+    }
+    let wide = gpu::scratch(call, DType::F32, len)?;
+    launch(call, floats, wide, len as u32).map(|()| wide)
 }
 
 fn cast_all<A: Convert, B: Convert>(call: &Call<'_>, from: &[A], shape: &[usize]) -> Result<()> {

@@ -1,5 +1,7 @@
 //! `Clip`.
 
+use std::slice;
+
 use opweave_plugin::{Attr, Call, Kernel, Node, Operator, Port, Result};
 
 use super::{map, unary};
@@ -37,13 +39,14 @@ fn infer(node: &Node<'_>) -> Result<()> {
 
 /// The bounds must be constants.
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
-    gpu::require_f32(node, node.num_inputs())?;
+    gpu::require_floats(node, node.num_inputs())?;
     let mut bounds = Clip::new(node)?.attributes.unwrap_or([f32::NEG_INFINITY, f32::INFINITY]);
     for (bound, index) in bounds.iter_mut().zip(1..).filter(|&(_, index)| node.has_input(index)) {
-        let Some(&[value]) = node.input(index)?.value().map(|it| it.data()).transpose()? else {
-            return Err(gpu::takes_only("constant bounds"));
-        };
-        *bound = value;
+        let value = node.input(index)?.value().filter(|value| value.len() == 1);
+        wide::read(
+            value.ok_or_else(|| gpu::takes_only("constant bounds"))?,
+            slice::from_mut(bound),
+        )?;
     }
     unary::on_cuda(node, "Clip", bounds)
 }

@@ -1,6 +1,6 @@
 //! Operators whose results are booleans.
 
-use opweave_plugin::{Attr, Call, DType, Node, Operator, Port, Result};
+use opweave_plugin::{Attr, Call, DType, Kernel, Node, Operator, Port, Result};
 
 use super::binary::{infer_shape, output_shape};
 use super::narrow;
@@ -9,19 +9,25 @@ use crate::support::cpu::Cpu;
 use crate::support::number::{Convert, FLOATS, NUMBERS, Number};
 use crate::support::walk::Walk;
 use crate::support::wide::{self, with_float, with_wide};
-use crate::support::{infer_shared_type, onnx, shared_type};
+use crate::support::{gpu, infer_shared_type, onnx, shared_type};
 
+pub(super) static PTX: &str = include_str!("logic.ptx");
 const BOOL: &[DType] = &[DType::Bool];
 
 pub(super) fn operators() -> [Operator; 11] {
     let order = |name, doc, less, equal, greater| {
         let (order, types) =
             (Order { less, equal, greater }, if less || greater { NUMBERS } else { DType::ALL });
-        pair(name, doc, types).cpu(move |_| Ok(move |call: &Call<'_>| order.compare(call)))
+        let how = u32::from(less) | u32::from(equal) << 1 | u32::from(greater) << 2;
+        pair(name, doc, types)
+            .cpu(move |_| Ok(move |call: &Call<'_>| order.compare(call)))
+            .cuda(move |node| pair_on_cuda(node, "Compare", how))
     };
     // Bit `i` of the table is the result if `i` operands are true.
     let gate = |name, doc, table: u8| {
-        pair(name, doc, BOOL).cpu(move |_| Ok(move |call: &Call<'_>| connect(call, table)))
+        pair(name, doc, BOOL)
+            .cpu(move |_| Ok(move |call: &Call<'_>| connect(call, table)))
+            .cuda(move |node| pair_on_cuda(node, "Connect", table.into()))
     };
     let floats =
         [FLOATS, &[DType::F8E4M3FN, DType::F8E4M3FNUZ, DType::F8E5M2, DType::F8E5M2FNUZ]].concat();
@@ -35,10 +41,10 @@ pub(super) fn operators() -> [Operator; 11] {
         gate("And", "Tells where both operands are true.", 0b100),
         gate("Or", "Tells where either operand is true.", 0b110),
         gate("Xor", "Tells where exactly one operand is true.", 0b010),
-        single("Not", "Negates each boolean.", BOOL).cpu(|_| {
+        single("Not", "Negates each boolean.", BOOL).cuda(single_on_cuda).cpu(|_| {
             Ok(|call: &Call<'_>| test_each(call, call.input(0)?.data::<bool>()?, |x| !x))
         }),
-        single("IsNaN", "Tells which elements are NaN.", &floats).opsets(9..).cpu(|_| {
+        single("IsNaN", "Tells which elements are NaN.", &floats).opsets(9..).cuda(single_on_cuda).cpu(|_| {
             Ok(|call: &Call<'_>| {
                 with_float!(call.dtype(0)?, T => test_each(call, floats_of(call)?, T::is_nan))
             })
@@ -68,6 +74,31 @@ fn single(name: &str, doc: &str, types: &[DType]) -> Operator {
         .input(Port::new("X").doc("A tensor of any shape.").types(types))
         .output(Port::new("Y").doc("The result, in the same shape.").types(BOOL))
         .infer(|node| node.infer_output(0, Some(DType::Bool), node.input(0)?.shape()))
+}
+
+fn pair_on_cuda(node: &Node<'_>, entry: &'static str, how: u32) -> Result<impl Kernel + use<>> {
+    gpu::require_types(node, 2, |dtype| gpu::TYPES.contains(&dtype))?;
+    Ok(move |call: &Call<'_>| {
+        let (shape, _) = (output_shape(call)?, shared_type(call)?);
+        let walk = gpu::walk(&Walk::broadcast(&shape, [call.shape(0)?, call.shape(1)?]))?;
+        let (left, right) = (gpu::any_input(call, 0)?, gpu::any_input(call, 1)?);
+        let (out, len) = gpu::typed_output(call, 0, DType::Bool, &shape)?;
+        let launch = gpu::threads(PTX, entry, len);
+        // SAFETY: the parameters of `PAIR`; both operands broadcast to the output's shape.
+        unsafe { call.cuda()?.launch(launch, &[&left, &right, &out, &len, &how, &walk]) }
+    })
+}
+
+fn single_on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
+    gpu::require_types(node, 1, |dtype| gpu::TYPES.contains(&dtype))?;
+    Ok(|call: &Call<'_>| {
+        let input = gpu::any_input(call, 0)?;
+        let (out, len) = gpu::typed_output(call, 0, DType::Bool, call.shape(0)?)?;
+        // SAFETY: the function's parameters; both tensors have `len` elements.
+        unsafe {
+            call.cuda()?.launch(gpu::threads(PTX, "Test", len), &[&input, &out.address, &len])
+        }
+    })
 }
 
 /// Which ways of `A` to stand to `B` give true.

@@ -12,7 +12,7 @@ use crate::support::{gpu, infer_like_input, onnx};
 static PTX: &str = include_str!("unary.ptx");
 /// The rows of the tables that have a function in `unary.cu`.
 const ON_CUDA: &str =
-    "Abs Erf Exp HardSigmoid HardSwish LeakyRelu Log Neg Reciprocal Relu Sigmoid Sqrt Tanh";
+    "Abs Cos Erf Exp HardSigmoid HardSwish LeakyRelu Log Neg Reciprocal Relu Sigmoid Sin Sqrt Tanh";
 
 /// Each row is the documentation, the name and the ports, any attributes with their defaults, the
 /// opsets and the types, and then the formulas for one number and for a vector of `f32`.
@@ -157,7 +157,7 @@ pub(super) fn on_cuda(
     name: &'static str,
     attrs: [f32; 2],
 ) -> Result<impl Kernel + use<>> {
-    gpu::require_f32(node, node.num_inputs())?;
+    gpu::require_floats(node, node.num_inputs())?;
     Ok(move |call: &Call<'_>| {
         let (input, (out, len)) =
             (gpu::input(call, 0)?, gpu::output_over(call, call.shape(0)?, 1)?);

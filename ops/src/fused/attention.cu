@@ -1,32 +1,13 @@
-// Attention, whose scores never leave the multiprocessor.
+// Attention for f32, whose scores never leave the multiprocessor.
 //
 // A block takes some queries of one head and some columns of the values, and goes through the keys
 // a tile at a time. For each query it keeps the greatest score so far, and sums that are relative to
 // it; when the greatest grows, the sums shrink to match. Half a warp shares four queries.
 
-#include "support/team.cuh"
+#include "fused/attention.cuh"
 
 constexpr unsigned BLOCK = 128, QUERIES = 32, KEYS = 64, DEPTH = 32;
 constexpr unsigned LANES = 16, OWN_QUERIES = QUERIES * LANES / BLOCK, OWN_KEYS = KEYS / LANES;
-
-// A matrix for each head. If it is aligned, so are its rows, which consist of whole quads.
-struct Heads {
-    float *data;
-    unsigned batch_step, head_step, row_step, column_step, is_aligned;
-
-    INLINE unsigned offset(Division head, unsigned row, unsigned column) const {
-        unsigned matrix = head.quotient * batch_step + head.remainder * head_step;
-        return matrix + row * row_step + column * column_step;
-    }
-};
-
-// `k` has a row for each key. The mask's data may be null.
-struct Job {
-    Heads q, k, v, mask, out;
-    Divisor heads;
-    unsigned queries, keys, depth, width;
-    float scale;
-};
 
 // A tile of an operand on its way to shared memory, with zeros for what lies outside.
 template <unsigned ROWS, unsigned COLUMNS>
@@ -41,7 +22,7 @@ struct Fetched {
             unsigned at = top + row + i * ROWS_AT_ONCE;
             int count = at < rows ? columns - left - column : 0;
             unsigned first = from.offset(head, at, left + column);
-            quads[i] = load_some(from.data, first, count, from.column_step, from.is_aligned);
+            quads[i] = load_some(from.data.at<float>(0), first, count, from.column_step, from.is_aligned);
         }
     }
 
@@ -65,7 +46,7 @@ struct Attention {
     const Job &job;
     Tiles<WIDTH> &tiles;
     const Tile tile = tile_of_block<QUERIES, WIDTH>(job.queries, job.width);
-    const Division head = job.heads.divide(tile.matrix);
+    const Division head = job.heads.divide(tile.matrix), shared = job.shared_head(head);
     const unsigned top = tile.top, left = tile.left;
     const unsigned row = threadIdx.x / LANES * OWN_QUERIES, lane = threadIdx.x % LANES;
     float scores[OWN_QUERIES][OWN_KEYS], greatest[OWN_QUERIES];
@@ -78,7 +59,7 @@ struct Attention {
         unsigned done = 0;
         ROLLED do {
             Fetched<QUERIES, DEPTH> q(job.q, head, top, job.queries, done, job.depth);
-            Fetched<KEYS, DEPTH> k(job.k, head, first, job.keys, done, job.depth);
+            Fetched<KEYS, DEPTH> k(job.k, shared, first, job.keys, done, job.depth);
             __syncthreads();
             q.put(tiles.q, job.scale);
             k.put(tiles.k);
@@ -97,27 +78,18 @@ struct Attention {
     }
 
     INLINE void mask(unsigned first) {
-        if (job.mask.data) {
-            EACH(i, OWN_QUERIES) EACH(j, OWN_KEYS) {
-                unsigned query = min(top + row + i, job.queries - 1);
-                unsigned key = min(first + lane + j * LANES, job.keys - 1);
-                scores[i][j] += job.mask.data[job.mask.offset(head, query, key)];
-            }
-        }
-        EACH(i, OWN_QUERIES) EACH(j, OWN_KEYS) {
-            if (first + lane + j * LANES >= job.keys) scores[i][j] = minus_infinity();
-        }
+        job.adjust<OWN_QUERIES, OWN_KEYS>(
+            head, [&](unsigned i) { return top + row + i; },
+            [&](unsigned j) { return first + lane + j * LANES; },
+            [&](unsigned i, unsigned j) -> float & { return scores[i][j]; });
     }
 
     INLINE void weigh() {
         EACH(i, OWN_QUERIES) {
-            float most = greatest[i];
+            float most = minus_infinity();
             EACH(j, OWN_KEYS) most = fmaxf(most, scores[i][j]);
-            most = across_lanes(most, LANES, Greatest());
-            // While every key is masked out, the weights must be 0 and not NaN.
-            float base = most == minus_infinity() ? 0.0f : most;
-            float shrink = __expf(greatest[i] - base);
-            greatest[i] = most;
+            Floats<2> raised = raise(greatest[i], across_lanes(most, LANES, Greatest()));
+            const float shrink = raised[0], base = raised[1];
             totals[i] *= shrink;
             EACH(c, OWN_COLUMNS) sums[i][c] *= shrink;
             EACH(j, OWN_KEYS) {
@@ -143,7 +115,7 @@ struct Attention {
     INLINE void run() {
         EACH(i, OWN_QUERIES) greatest[i] = minus_infinity();
         ROLLED for (unsigned first = 0; first < job.keys; first += KEYS) {
-            Fetched<KEYS, WIDTH> v(job.v, head, first, job.keys, left, job.width);
+            Fetched<KEYS, WIDTH> v(job.v, shared, first, job.keys, left, job.width);
             score(first);
             v.put(tiles.v);
             mask(first);
@@ -153,11 +125,10 @@ struct Attention {
         }
         EACH(i, OWN_QUERIES) {
             float total = across_lanes(totals[i], LANES, Plus());
-            float factor = job.keys == 0 ? 0.0f : 1.0f / total;
             unsigned query = top + row + i, column = left + lane * OWN_COLUMNS;
-            float *out = job.out.data + job.out.offset(head, query, column);
-            EACH(c, OWN_COLUMNS) {
-                if (query < job.queries && column + c < job.width) out[c] = sums[i][c] * factor;
+            unsigned at = job.out.offset(head, query, column);
+            EACH(c, OWN_COLUMNS) if (query < job.queries && column + c < job.width) {
+                store<1>(job.out.data, at + c, {job.finish(sums[i][c], total, 1.0f / total)});
             }
         }
     }

@@ -5,27 +5,31 @@ use opweave_plugin::{
 };
 
 use super::attend::{Job, Replacement, Strided, steps};
-use super::{attention_cuda, port, private};
+use super::{attention_cuda, floats, private};
 use crate::linalg::product::product_shape;
 use crate::support::cpu::Cpu;
 use crate::support::shape::{self, Dims};
-use crate::support::{gpu, known_shape, run_dims};
+use crate::support::{gpu, known_shape, run_dims, wide};
 
 const AXES: [&str; 3] = ["q_axes", "k_axes", "v_axes"];
 pub(super) const MASK: usize = 3;
-const CONDITION: usize = 4;
+pub(super) const CONDITION: usize = 4;
 
 pub(super) fn operator() -> Operator {
     let rows = |rows, elements: &[f32]| Array::new([1, 1, rows, elements.len() / rows], elements);
     let example = Example::new().input(rows(1, &[1.0])).input(rows(1, &[0.0, 3_f32.ln()]));
     let operator =
         private("Attention", "Computes softmax(`scale` · Q · K + mask) · V for each head.")
-            .input(port("Q", "Batch, heads, queries and depth, in the order of `q_axes`.").rank(4))
-            .input(port("K", "Batch, heads, depth and keys, in the order of `k_axes`.").rank(4))
-            .input(port("V", "Batch, heads, keys and width, in the order of `v_axes`.").rank(4))
-            .input(port("mask", "What to add to the scores, with which it broadcasts.").optional())
             .input(
-                port("condition", "Where to replace scores before that. It broadcasts too.")
+                floats("Q", "Batch, heads, queries and depth, in the order of `q_axes`.").rank(4),
+            )
+            .input(floats("K", "Batch, heads, depth and keys, in the order of `k_axes`.").rank(4))
+            .input(floats("V", "Batch, heads, keys and width, in the order of `v_axes`.").rank(4))
+            .input(
+                floats("mask", "What to add to the scores, with which it broadcasts.").optional(),
+            )
+            .input(
+                floats("condition", "Where to replace scores before that. It broadcasts too.")
                     .types(&[DType::Bool])
                     .optional(),
             )
@@ -45,7 +49,7 @@ pub(super) fn operator() -> Operator {
                     .doc("Whether weights that are NaN become 0.")
                     .default(false),
             )
-            .output(port("Y", "Batch, heads, queries and width.").rank(4))
+            .output(floats("Y", "Batch, heads, queries and width.").rank(4))
             .attr(Attr::new::<f32>("scale").doc("The factor of the scores.").default(1.0))
             .attr(
                 Attr::new::<bool>("heads_inside")
@@ -68,15 +72,19 @@ fn infer(node: &Node<'_>) -> Result<()> {
     let operands = [0, 1, 2].map(|index| known_shape(node, index).unwrap_or(&[Dim::UNKNOWN; 4]));
     let mask = |at| node.has_input(at).then(|| known_shape(node, at).unwrap_or(&[Dim::UNKNOWN; 4]));
     let (_, shape) = attention.shapes(operands, [MASK, CONDITION].map(mask))?;
-    node.infer_output(0, Some(DType::F32), Some(&attention.output_axes.map(|axis| shape[axis])))
+    node.infer_output(
+        0,
+        node.input(0)?.dtype(),
+        Some(&attention.output_axes.map(|axis| shape[axis])),
+    )
 }
 
-struct Attention {
-    scale: f32,
-    members: usize,
+pub(super) struct Attention {
+    pub(super) scale: f32,
+    pub(super) members: usize,
     /// The value of the condition that replaces a score, and the new score.
-    replacement: (bool, f32),
-    clears_nan: bool,
+    pub(super) replacement: (bool, f32),
+    pub(super) clears_nan: bool,
     axes: [[usize; 4]; 3],
     /// This order is its own inverse.
     output_axes: [usize; 4],
@@ -159,7 +167,7 @@ impl Kernel for Attention {
     fn run(&self, call: &Call<'_>) -> Result<()> {
         let Layout { result, depth, keys, steps, shape, out_steps } = self.layout(call)?;
         let operand = |index| -> Result<_> {
-            Ok(Strided { data: call.input(index)?.data()?, steps: steps[index] })
+            Ok(Strided { data: wide::input(call, index)?, steps: steps[index] })
         };
         let (q, k, v) = (operand(0)?, operand(1)?, operand(2)?);
         let mask = call.has_input(MASK).then(|| operand(MASK)).transpose()?;
@@ -187,17 +195,14 @@ impl Kernel for Attention {
             keys,
             out_steps,
         };
-        job.attend(Cpu::of(call), call.output(0, &shape)?)
+        wide::output(call, &shape, |out| job.attend(Cpu::of(call), out))
     }
 }
 
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
-    gpu::require_f32(node, node.num_inputs())?;
-    let attention = Attention::new(node)?;
-    if attention.members > 1 || attention.clears_nan {
-        return Err(gpu::takes_only("heads with keys of their own, and NaN as it is"));
-    }
+    gpu::require_floats(node, CONDITION)?;
+    let (attention, device) = (Attention::new(node)?, gpu::Device::of(node));
     Ok(move |call: &Call<'_>| {
-        attention_cuda::launch(call, &attention.layout(call)?, attention.scale)
+        attention_cuda::launch(call, device, &attention, &attention.layout(call)?)
     })
 }

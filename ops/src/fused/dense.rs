@@ -1,9 +1,9 @@
 //! `Dense`.
 
-use opweave_plugin::{Attr, Call, DType, Dim, Kernel, Node, Operator, Result, ensure};
+use opweave_plugin::{Attr, Call, Dim, Kernel, Node, Operator, Result, ensure};
 
 use super::epilogue::{self, Activation, Ending};
-use super::{port, private};
+use super::{floats, private};
 use crate::linalg::cuda::epilogue::Epilogue;
 use crate::linalg::cuda::{self, Weights};
 use crate::linalg::gemm;
@@ -20,12 +20,12 @@ pub(super) fn operator() -> Operator {
     let dense =
         private("Dense", "Multiplies by a matrix, adds a bias and a residual, and activates.")
             .uses_every_thread()
-            .input(port("X", "Rows of K elements."))
-            .input(port("W", "A K by N matrix.").types(SINGLES).rank(2))
-            .input(port("B", "A bias for each of the N columns.").rank(1).optional())
-            .output(port("Y", "Rows of N elements."))
+            .input(floats("X", "Rows of K elements."))
+            .input(floats("W", "A K by N matrix.").rank(2))
+            .input(floats("B", "A bias for each of the N columns.").rank(1).optional())
+            .output(floats("Y", "Rows of N elements."))
             .attr(Attr::new::<bool>("transposed").doc("Whether `W` is N by K.").default(false));
-    epilogue::declare(dense)
+    epilogue::declare(dense, SINGLES)
         .infer(infer)
         .cpu(|node| {
             let is_transposed = node.attr("transposed")?;
@@ -40,7 +40,7 @@ fn infer(node: &Node<'_>) -> Result<()> {
     let (w, is_transposed) =
         (known_shape(node, 1).unwrap_or(&[Dim::UNKNOWN; 2]), node.attr("transposed")?);
     let shape = known_shape(node, 0).map(|x| shape(x, w, known_shape(node, 2), is_transposed));
-    node.infer_output(0, Some(DType::F32), shape.transpose()?.as_deref())
+    node.infer_output(0, node.input(0)?.dtype(), shape.transpose()?.as_deref())
 }
 
 fn shape(x: &[Dim], w: &[Dim], bias: Option<&[Dim]>, is_transposed: bool) -> Result<Dims> {
@@ -63,23 +63,22 @@ struct Dense {
 
 impl Kernel for Dense {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (cpu, x) = (Cpu::of(call), call.input(0)?);
+        let (cpu, x) = (Cpu::of(call), call.shape(0)?);
         let (shape, bias) =
             (output_shape(call, self.is_transposed)?, wide::optional::<f32>(call, 2)?);
-        let (ending, out) = (Ending::of(call, &shape, &self.activation)?, call.output(0, &shape)?);
-        if out.is_empty() {
-            return Ok(());
-        }
-        let (mut k, n) = (x.shape()[x.shape().len() - 1], shape[shape.len() - 1]);
-        let (mut x, mut w) = (x.data()?, self.weights(call)?);
-        if k == 0 {
-            let zeros = call.scratch(out.len())?;
-            zeros.fill(0.0);
-            (k, x, w) = (1, &*zeros, Right::Plain(zeros));
-        }
-        let product = Product::single(out.len() / n, k, n);
-        ending.as_epilogue(None, bias, |epilogue| {
-            gemm::multiply_then(cpu, &product, Left::Plain(x), w, epilogue, out)
+        let ending = Ending::of(call, &shape, &self.activation)?;
+        wide::output(call, &shape, |out: &mut [f32]| {
+            let (mut k, n) = (x[x.len() - 1], shape[shape.len() - 1]);
+            let (mut x, mut w) = (wide::input(call, 0)?, self.weights(call)?);
+            if k == 0 {
+                let zeros = call.scratch(out.len())?;
+                zeros.fill(0.0);
+                (k, x, w) = (1, &*zeros, Right::Plain(zeros));
+            }
+            let product = Product::single(out.len() / n, k, n);
+            ending.as_epilogue(None, bias, |epilogue| {
+                gemm::multiply_then(cpu, &product, Left::Plain(x), w, epilogue, out)
+            })
         })
     }
 }
@@ -97,7 +96,7 @@ impl Dense {
 }
 
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
-    gpu::require_f32(node, node.num_inputs())?;
+    gpu::require_floats(node, node.num_inputs())?;
     let (is_transposed, activation) =
         (node.attr("transposed")?, cuda::epilogue::Activation::new(node)?);
     let weights = Weights::new(node, is_transposed)?;

@@ -1,8 +1,8 @@
 //! What a product or a convolution does to finished sums while they are in the cache.
 
-use opweave_plugin::{Attr, Call, Node, Operator, Result, ensure};
+use opweave_plugin::{Attr, Call, DType, Node, Operator, Port, Result, ensure};
 
-use super::{function, port};
+use super::function;
 use crate::elementwise::map::Loop;
 use crate::linalg::epilogue::Epilogue;
 use crate::simd::Level;
@@ -15,12 +15,14 @@ pub(crate) const RESIDUAL: usize = 3;
 pub(crate) type Activation = Box<dyn Fn(Level, Option<&[f32]>, &mut [f32]) + Send + Sync>;
 
 /// Adds the residual, as the fourth input, and the activation.
-pub(crate) fn declare(operator: Operator) -> Operator {
+pub(crate) fn declare(operator: Operator, types: &[DType]) -> Operator {
     let names = "`Clip`, `Gelu`, `HardSigmoid`, `HardSwish`, `LeakyRelu`, `Relu`, `Sigmoid`, `Swish`, `Tanh` or `TanhGelu`.";
     let parameters = "The bounds of `Clip`, or the attributes of another.";
     operator
         .input(
-            port("residual", "What to add before the activation, in the result's shape.")
+            Port::new("residual")
+                .doc("What to add before the activation, in the result's shape.")
+                .types(types)
                 .optional(),
         )
         .attr(Attr::new::<Option<String>>("activation").doc(names))

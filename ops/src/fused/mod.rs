@@ -1,5 +1,5 @@
 //! Operators of a private domain, which the engine's passes put in place of several of ONNX's.
-//! They are for `f32`, and may change in any version. `FusedConv` is ONNX Runtime's name for one.
+//! They compute in `f32`, and may change in any version. `FusedConv` is ONNX Runtime's name for one.
 
 mod attend;
 mod attention;
@@ -13,6 +13,8 @@ mod rotary;
 
 use opweave_plugin::{DType, Operator, Port};
 
+use crate::support::staged::SINGLES;
+
 pub(crate) fn operators() -> Vec<Operator> {
     vec![
         attention::operator(),
@@ -24,11 +26,16 @@ pub(crate) fn operators() -> Vec<Operator> {
     ]
 }
 
-const DOMAIN: &str = "opweave.private";
+pub(crate) const DOMAIN: &str = "opweave.private";
 
 /// Starts the declaration of one.
 pub(crate) fn private(name: &str, doc: &str) -> Operator {
     Operator::new(DOMAIN, name).doc(doc).pure().never_blocks().predictable().costly()
+}
+
+/// One that also takes 16-bit floats, which a GPU does not widen in advance.
+pub(crate) fn floats(name: &str, doc: &str) -> Port {
+    Port::new(name).doc(doc).types(SINGLES)
 }
 
 pub(crate) fn port(name: &str, doc: &str) -> Port {

@@ -1,12 +1,16 @@
 //! `RotateHalves`, a rotary embedding as PyTorch's models spell it.
 
-use opweave_plugin::{Call, DType, Example, Operator, Result, ensure};
+use opweave_plugin::{Call, Example, Operator, Result, ensure};
 
-use super::{port, private};
+use super::{floats, private};
 use crate::elementwise::binary::{infer_shape, output_shape};
 use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
+use crate::support::shape::Sizes;
 use crate::support::walk::Walk;
+use crate::support::{gpu, wide};
+
+static PTX: &str = include_str!("rotary.ptx");
 
 pub(super) fn operator() -> Operator {
     let example = Example::new().input([1.0_f32, 2.0]).input([3.0_f32, 4.0]).input([5.0_f32, 6.0]);
@@ -14,28 +18,43 @@ pub(super) fn operator() -> Operator {
         "RotateHalves",
         "Computes X · cos + [-b, a] · sin, where a and b are the halves of each row of X.",
     )
-    .input(port("X", "Rows of an even length."))
-    .input(port("cos", "Rows of that length. The other axes broadcast."))
-    .input(port("sin", "The same."))
-    .output(port("Y", "The result, in the broadcast shape."))
+    .input(floats("X", "Rows of an even length."))
+    .input(floats("cos", "Rows of that length. The other axes broadcast."))
+    .input(floats("sin", "The same."))
+    .output(floats("Y", "The result, in the broadcast shape."))
     .example(example.output([-7.0_f32, 14.0]))
-    .infer(|node| node.infer_output(0, Some(DType::F32), infer_shape(node)?.as_deref()))
+    .infer(|node| node.infer_output(0, node.input(0)?.dtype(), infer_shape(node)?.as_deref()))
     .cpu(|_| Ok(run))
+    .cuda(|node| gpu::require_floats(node, 3).map(|()| launch))
 }
 
-fn run(call: &Call<'_>) -> Result<()> {
-    let (cpu, shape, shapes) =
-        (Cpu::of(call), output_shape(call)?, [call.shape(0)?, call.shape(1)?, call.shape(2)?]);
+/// The output's shape, and those of the inputs without their rows.
+fn plan<'c>(call: &'c Call<'_>) -> Result<(Sizes, [&'c [usize]; 3])> {
+    let (shape, shapes) = (output_shape(call)?, [call.shape(0)?, call.shape(1)?, call.shape(2)?]);
     let len = shape.last().copied().unwrap_or(1);
     let fits = len % 2 == 0 && shapes.iter().all(|shape| shape.last() == Some(&len));
     ensure!(fits, "the inputs must have rows of one even length, but are {shapes:?}");
-    let rows =
-        Walk::broadcast(&shape[..shape.len() - 1], shapes.map(|shape| &shape[..shape.len() - 1]));
-    let (level, inputs) = (
-        cpu.level,
-        [call.input(0)?.data::<f32>()?, call.input(1)?.data()?, call.input(2)?.data()?],
-    );
-    cpu.split(call.output::<f32>(0, &shape)?, len, 3, &|start, out| {
+    Ok((shape, shapes.map(|shape| &shape[..shape.len() - 1])))
+}
+
+fn launch(call: &Call<'_>) -> Result<()> {
+    let (shape, [x_rows, cos_rows, sin_rows]) = plan(call)?;
+    let (rows, len) = shape.split_at(shape.len() - 1);
+    let first = gpu::walk(&Walk::broadcast(rows, [x_rows, cos_rows]))?;
+    let second = gpu::walk(&Walk::broadcast(rows, [sin_rows]))?;
+    let (x, cos, sin) = (gpu::input(call, 0)?, gpu::input(call, 1)?, gpu::input(call, 2)?);
+    let ((out, all), half) = (gpu::output(call, &shape)?, gpu::divisor(len[0] / 2));
+    let (launch, pairs) = (gpu::threads(PTX, "RotateHalves", all / 2), all / 2);
+    // SAFETY: the function's parameters; the walks visit only rows of the inputs.
+    unsafe { call.cuda()?.launch(launch, &[&x, &cos, &sin, &out, &pairs, &half, &first, &second]) }
+}
+
+fn run(call: &Call<'_>) -> Result<()> {
+    let (cpu, (shape, shapes)) = (Cpu::of(call), plan(call)?);
+    let (rows, len) = (Walk::broadcast(&shape[..shape.len() - 1], shapes), shape[shape.len() - 1]);
+    let inputs = [wide::input::<f32>(call, 0)?, wide::input(call, 1)?, wide::input(call, 2)?];
+    let level = cpu.level;
+    let rotate = |start: usize, out: &mut [f32]| {
         dispatch!(level, _ => for (row, out) in (start / len..).zip(out.chunks_exact_mut(len)) {
             let (offsets, half) = (rows.offsets(row), len / 2);
             let part = |input: usize, first: usize| &inputs[input][offsets[input] * len + first..][..half];
@@ -47,5 +66,6 @@ fn run(call: &Call<'_>) -> Result<()> {
             }
         });
         Ok(())
-    })
+    };
+    wide::output(call, &shape, |out| cpu.split(out, len, 3, &rotate))
 }

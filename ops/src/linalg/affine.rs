@@ -178,7 +178,7 @@ impl Kernel for Gemm {
 }
 
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
-    gpu::require_f32(node, 3)?;
+    gpu::require_floats(node, 3)?;
     if node.opset() >= ANY_RANK_SINCE && known_shape(node, 0).is_none_or(|a| a.len() != 2) {
         return Err(gpu::takes_only("an `A` that is known to be a matrix"));
     }

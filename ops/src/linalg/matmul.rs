@@ -53,7 +53,7 @@ impl Kernel for MatMul {
 }
 
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
-    gpu::require_f32(node, 2)?;
+    gpu::require_floats(node, 2)?;
     let weights = Weights::new(node, false)?;
     Ok(move |call: &Call<'_>| {
         let (product, shape) = Product::new(call.shape(0)?, call.shape(1)?)?;

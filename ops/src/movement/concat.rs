@@ -18,7 +18,7 @@ pub(super) fn operator() -> Operator {
         .infer(infer)
         .cpu(Concat::new)
         .cuda(|node| {
-            gpu::require_f32(node, node.num_inputs())?;
+            gpu::require_plain(node, node.num_inputs())?;
             let concat = Concat::new(node)?;
             Ok(move |call: &Call<'_>| {
                 let (rows, shape) = concat.plan(call)?;

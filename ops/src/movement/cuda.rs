@@ -1,11 +1,10 @@
-//! The CUDA kernels of this family. They are for `f32`, so that indices and shapes stay on the
-//! host, where their readers want them.
+//! The CUDA kernels of this family, for elements of any size.
 
-use opweave_plugin::{Call, DType, DevicePtr, Launch, Node, Param, Result};
+use opweave_plugin::{Call, Launch, Node, Param, Result};
 
 use super::gather::Picks;
 use super::strided::{Deliver, Strided};
-use crate::support::gpu::{self, Divisor, NULL, THREADS};
+use crate::support::gpu::{self, Data, Divisor, NULL, THREADS};
 use crate::support::shape;
 use crate::support::walk::Walk;
 
@@ -20,35 +19,41 @@ const MANY: usize = 1000;
 
 /// How a node sets its outputs to elements of its first input, if it can do that here.
 pub(super) fn deliver(node: &Node<'_>) -> Result<Deliver> {
-    gpu::require_f32(node, 1).and(Ok(view_or_copy))
+    gpu::require_plain(node, 1).and(Ok(view_or_copy))
 }
 
 fn view_or_copy(source: &Strided, call: &Call<'_>, output: usize, shape: &[usize]) -> Result<()> {
     if source.is_contiguous() && !shape.contains(&0) {
         return call.set_output(output, &call.value(0)?.view(source.first, shape)?);
     }
-    gpu::count(shape.iter().product())?;
-    copy(call, source, gpu::input(call, 0)?, call.cuda()?.output(output, DType::F32, shape)?)
+    let (out, _) = gpu::typed_output(call, output, call.dtype(0)?, shape)?;
+    copy(call, source, gpu::any_input(call, 0)?, out)
 }
 
 /// The elements of an input that `walk` visits, copied unless they are in that order already.
-pub(crate) fn rearranged(call: &Call<'_>, index: usize, walk: Walk<1>) -> Result<DevicePtr> {
-    let (input, len, source) = (gpu::input(call, index)?, walk.len(), Strided { first: 0, walk });
+pub(crate) fn rearranged(call: &Call<'_>, index: usize, walk: Walk<1>) -> Result<Data> {
+    let (input, len, source) =
+        (gpu::any_input(call, index)?, walk.len(), Strided { first: 0, walk });
     if len == 0 || source.is_contiguous() {
         return Ok(input);
     }
-    let out = gpu::scratch(call, len)?;
+    let out = gpu::scratch(call, call.dtype(index)?, len)?;
     copy(call, &source, input, out).map(|()| out)
 }
 
 /// `out` has room for the elements, whose number is a [`gpu::count`].
-fn copy(call: &Call<'_>, source: &Strided, input: DevicePtr, out: DevicePtr) -> Result<()> {
+fn copy(call: &Call<'_>, source: &Strided, input: Data, out: Data) -> Result<()> {
     let (cuda, len, first) = (call.cuda()?, source.walk.len() as u32, source.first as u32);
     if len == 0 {
         return Ok(());
     }
-    let Some(Walk { outer, inner: rows }) = source.transposed_rows() else {
-        let in_quads = gpu::walks_in_quads(&source.walk, [gpu::advance(input, source.first)]);
+    let entry = match input.element_size() {
+        2 => Some("Transpose2"),
+        4 => Some("Transpose4"),
+        _ => None,
+    };
+    let Some((Walk { outer, inner: rows }, entry)) = source.transposed_rows().zip(entry) else {
+        let in_quads = gpu::walks_in_quads(&source.walk, [input.advance(source.first)]);
         let (launch, quads) =
             gpu::elements(PTX, "Copy", len, in_quads && gpu::is_aligned(&[out], &[]));
         let walk = gpu::walk(&source.walk)?;
@@ -57,7 +62,7 @@ fn copy(call: &Call<'_>, source: &Strided, input: DevicePtr, out: DevicePtr) -> 
     };
     let (matrices, columns) = (Walk::new(outer), source.walk.inner);
     let tiles = matrices.len() * rows.size.div_ceil(TILE) * columns.size.div_ceil(TILE);
-    let launch = Launch::new(PTX, "Transpose", [tiles as u32, 1, 1], [THREADS, 1, 1]);
+    let launch = Launch::new(PTX, entry, [tiles as u32, 1, 1], [THREADS, 1, 1]);
     let [rows, columns, step] = [rows.size, columns.size, columns.steps[0]].map(|x| x as u32);
     let matrices = gpu::walk(&matrices)?;
     // SAFETY: the function's parameters, which describe the same walk in three parts.
@@ -67,7 +72,7 @@ fn copy(call: &Call<'_>, source: &Strided, input: DevicePtr, out: DevicePtr) -> 
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Part {
-    data: DevicePtr,
+    data: Data,
     len: u32,
     quads: u32,
     column: u32,
@@ -84,7 +89,7 @@ pub(super) fn concat(call: &Call<'_>, rows: usize, shape: &[usize]) -> Result<()
         let mut parts = [Part { data: NULL, len: 0, quads: 0, column: 0, width: [0; 3] }; PARTS];
         let (count, mut threads) = (PARTS.min(call.num_inputs() - first), 0);
         for (index, part) in (first..).zip(&mut parts[..count]) {
-            let (data, len) = (gpu::input(call, index)?, call.input(index)?.len() as u32);
+            let (data, len) = (gpu::any_input(call, index)?, call.input(index)?.len() as u32);
             let width = len as usize / rows;
             let in_quads = gpu::is_aligned(&[data, out], &[width, column, out_width as usize]);
             let quads = if in_quads { len / 4 } else { 0 };
@@ -106,7 +111,7 @@ pub(super) fn gather<I: Copy + Into<i64>>(
     shape: &[usize],
 ) -> Result<()> {
     let (out, len @ 1..) = gpu::output(call, shape)? else { return Ok(()) };
-    let (input, &Picks { indices, size, width }) = (gpu::input(call, 0)?, picks);
+    let (input, &Picks { indices, size, width }) = (gpu::any_input(call, 0)?, picks);
     let in_quads = gpu::is_aligned(&[input, out], &[width]);
     for (first, some) in (0..).step_by(MANY).zip(indices.chunks(MANY)) {
         let (few, mut many) = (some.len() <= FEW, [0_u32; MANY]);
@@ -119,11 +124,39 @@ pub(super) fn gather<I: Copy + Into<i64>>(
         };
         let len = len / indices.len() as u32 * some.len() as u32;
         let ((launch, quads), out) =
-            (gpu::elements(PTX, entry, len, in_quads), gpu::advance(out, first * width));
-        let ([a, b, c], [d, e, f]) = (gpu::divisor(width), gpu::divisor(some.len()));
-        let picks = [a, b, c, d, e, f, size as u32, indices.len() as u32];
+            (gpu::elements(PTX, entry, len, in_quads), out.advance(first * width));
+        let picks = describe(width, some.len(), [size, indices.len()]);
         // SAFETY: the parameters of `GATHER`; every index is in range.
         unsafe { call.cuda()?.launch(launch, &[&input, &out, &len, &quads, &picks, resolved])? };
     }
     Ok(())
+}
+
+/// The kernels' `Picks`.
+fn describe(width: usize, count: usize, [size, out_size]: [usize; 2]) -> [u32; 8] {
+    let ([a, b, c], [d, e, f]) = (gpu::divisor(width), gpu::divisor(count));
+    [a, b, c, d, e, f, size as u32, out_size as u32]
+}
+
+/// The same by the second input, which is `i32` on the device. `size` is not 0 unless that is empty.
+pub(super) fn take(call: &Call<'_>, size: usize, width: usize, shape: &[usize]) -> Result<()> {
+    let (out, len @ 1..) = gpu::output(call, shape)? else { return Ok(()) };
+    let (input, indices, count) =
+        (gpu::any_input(call, 0)?, gpu::any_input(call, 1)?, call.input(1)?.len());
+    let (launch, quads) = gpu::elements(PTX, "Take", len, gpu::is_aligned(&[input, out], &[width]));
+    let picks = describe(width, count, [size, count]);
+    // SAFETY: the function's parameters; it reads only the first `size` slices.
+    unsafe { call.cuda()?.launch(launch, &[&input, &out, &len, &quads, &picks, &indices.address]) }
+}
+
+/// `Where`, whose inputs broadcast to this shape.
+pub(super) fn select(call: &Call<'_>, shape: &[usize]) -> Result<()> {
+    let [condition, x, y] = [0, 1, 2].map(|index| gpu::any_input(call, index));
+    let (condition, x, y) = (condition?, x?, y?);
+    let first = gpu::walk(&Walk::broadcast(shape, [call.shape(0)?, call.shape(1)?]))?;
+    let second = gpu::walk(&Walk::broadcast(shape, [call.shape(2)?]))?;
+    let (out, len) = gpu::typed_output(call, 0, call.dtype(1)?, shape)?;
+    let launch = gpu::threads(PTX, "Where", len);
+    // SAFETY: the function's parameters; the walks visit only elements of the inputs.
+    unsafe { call.cuda()?.launch(launch, &[&condition, &x, &y, &out, &len, &first, &second]) }
 }

@@ -8,7 +8,7 @@ use super::strided::Item;
 use super::{Movement, cuda};
 use crate::support::cpu::Cpu;
 use crate::support::list::INDICES;
-use crate::support::shape::{self, Dims};
+use crate::support::shape::{self, Dims, Sizes};
 use crate::support::{gpu, onnx};
 
 pub(super) fn operator() -> Operator {
@@ -21,11 +21,11 @@ pub(super) fn operator() -> Operator {
         .infer(infer)
         .cpu(Gather::new)
         .cuda(|node| {
-            gpu::require_f32(node, 1).and(Ok(Gather { is_on_cuda: true, ..Gather::new(node)? }))
+            gpu::require_plain(node, 1).and(Ok(Gather { is_on_cuda: true, ..Gather::new(node)? }))
         })
 }
 
-fn infer(node: &Node<'_>) -> Result<()> {
+pub(super) fn infer(node: &Node<'_>) -> Result<()> {
     let data = node.input(0)?;
     let shape = match (data.shape(), node.input(1)?.shape()) {
         (Some(data), Some(indices)) => Some(Gather::new(node)?.shape(data, indices)?),
@@ -34,13 +34,13 @@ fn infer(node: &Node<'_>) -> Result<()> {
     node.infer_output(0, data.dtype(), shape.as_deref())
 }
 
-struct Gather {
+pub(super) struct Gather {
     axis: i64,
     is_on_cuda: bool,
 }
 
 impl Gather {
-    fn new(node: &Node<'_>) -> Result<Self> {
+    pub(super) fn new(node: &Node<'_>) -> Result<Self> {
         Ok(Self { axis: node.attr("axis")?, is_on_cuda: false })
     }
 
@@ -50,10 +50,15 @@ impl Gather {
         Ok(data[..axis].iter().chain(indices).chain(&data[axis + 1..]).copied().collect())
     }
 
+    /// The axis in a run, and the output's shape.
+    pub(super) fn plan(&self, call: &Call<'_>) -> Result<(usize, Sizes)> {
+        let [data, indices] = [call.shape(0)?, call.shape(1)?].map(shape::dims);
+        Ok((shape::axis(self.axis, data.len())?, shape::sizes(&self.shape(&data, &indices)?)?))
+    }
+
     fn pick<I: Element + Into<i64>>(&self, call: &Call<'_>) -> Result<()> {
-        let (data, indices) = (call.shape(0)?, call.input(1)?);
-        let shape = shape::sizes(&self.shape(&shape::dims(data), &shape::dims(indices.shape()))?)?;
-        let (axis, indices) = (shape::axis(self.axis, data.len())?, indices.data::<I>()?);
+        let (data, (axis, shape)) = (call.shape(0)?, self.plan(call)?);
+        let indices = call.input(1)?.data::<I>()?;
         let size = data[axis];
         indices.iter().try_for_each(|&index| resolve(index.into(), axis, data).map(drop))?;
         let picks = Picks { indices, size, width: data[axis + 1..].iter().product() };

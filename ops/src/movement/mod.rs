@@ -21,6 +21,7 @@ mod select;
 mod slice;
 mod split;
 mod strided;
+mod take;
 mod transpose;
 mod trilu;
 mod unfold;
@@ -56,6 +57,7 @@ pub(crate) fn operators() -> Vec<Operator> {
     operators.extend(scatter_nd::operators());
     operators.extend(split::operators());
     operators.extend(slice::operators());
+    operators.extend(take::operators());
     operators.extend(trilu::operators());
     operators
 }

@@ -2,13 +2,13 @@
 
 use opweave_plugin::{Call, DType, Node, Operator, Port, Result};
 
-use super::Movement;
 use super::strided::Item;
+use super::{Movement, cuda};
 use crate::elementwise::binary::{infer_shape, output_shape};
 use crate::simd::dispatch;
 use crate::support::cpu::Cpu;
 use crate::support::walk::Walk;
-use crate::support::{agree, onnx};
+use crate::support::{agree, gpu, onnx};
 
 pub(super) fn operator() -> Operator {
     onnx("Where", "Takes each element from one of two tensors, with broadcasting.")
@@ -20,6 +20,13 @@ pub(super) fn operator() -> Operator {
         .output(Port::new("output").doc("The result, in the broadcast shape."))
         .infer(infer)
         .cpu(|_| Ok(run))
+        .cuda(|node| {
+            gpu::require_plain(node, 3)?;
+            Ok(|call: &Call<'_>| {
+                agree([call.dtype(1)?, call.dtype(2)?].into_iter())?;
+                cuda::select(call, &output_shape(call)?)
+            })
+        })
 }
 
 fn infer(node: &Node<'_>) -> Result<()> {

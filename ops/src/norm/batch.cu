@@ -1,19 +1,21 @@
-// BatchNormalization by given statistics, for f32. `input` may be `out` itself.
+// BatchNormalization by given statistics, for floats. `input` may be `out` itself.
 
-#include "support/gpu.cuh"
+#include "support/data.cuh"
 
 struct Channels {
-    const float *scale, *bias, *mean, *variance;
+    Data scale, bias, mean, variance;
 };
 
 // No quad may span two channels.
-KERNEL BatchNormalization(const float *input, float *out, unsigned len, unsigned quads,
+KERNEL BatchNormalization(Data input, Data out, unsigned len, unsigned quads,
                           Divisor pixels, Divisor channels, Channels of, float epsilon) {
     with_elements(len, quads, [&](auto width, unsigned at) {
         unsigned c = channels.divide(pixels.divide(at).quotient).remainder;
-        float factor = of.scale[c] / sqrtf(of.variance[c] + epsilon);
-        auto x = load<width.LANES>(input + at);
-        EACH(i, width.LANES) x[i] = (x[i] - of.mean[c]) * factor + of.bias[c];
-        store(out + at, x);
+        auto raw = fetch<width.LANES>(input, at);
+        float factor = load<1>(of.scale, c)[0] / sqrtf(load<1>(of.variance, c)[0] + epsilon);
+        float mean = load<1>(of.mean, c)[0], bias = load<1>(of.bias, c)[0];
+        auto x = widen(raw, input.type);
+        EACH(i, width.LANES) x[i] = (x[i] - mean) * factor + bias;
+        store(out, at, x);
     });
 }

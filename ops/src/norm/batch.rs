@@ -165,7 +165,7 @@ impl Kernel for BatchNorm {
 }
 
 fn on_cuda(node: &Node<'_>) -> Result<impl Kernel + use<>> {
-    gpu::require_f32(node, 5)?;
+    gpu::require_floats(node, 5)?;
     let norm @ BatchNorm { epsilon, momentum, is_spatial } = BatchNorm::new(node)?;
     gpu::require(is_spatial, "statistics for each channel")?;
     gpu::require(momentum.is_none() && node.num_outputs() == 1, "given statistics")?;

@@ -1,20 +1,17 @@
 //! `LayerNormalization`. ONNX has it from opset 17 on, but ONNX Runtime writes it in any opset.
 
-use opweave_plugin::{
-    Attr, Call, DType, DevicePtr, Dim, Error, Kernel, Node, Operator, Param, Port, Result, ensure,
-};
+use opweave_plugin::{Attr, Call, DType, Dim, Error, Kernel, Node, Operator, Port, Result, ensure};
 
 use super::batch::epsilon;
+use super::cuda;
 use super::standardise::Layer;
-use crate::movement::{cuda, rearranged};
+use crate::movement::rearranged;
 use crate::support::cpu::Cpu;
 use crate::support::number::{FLOATS, Number};
 use crate::support::shape::{self, Dims, Sizes};
 use crate::support::walk::Walk;
 use crate::support::wide::{self, with_float};
-use crate::support::{gpu, infer_like_input, known_shape, onnx, run_dims};
-
-static PTX: &str = include_str!("layer.ptx");
+use crate::support::{infer_like_input, known_shape, onnx, run_dims};
 
 pub(super) fn operator() -> Operator {
     let port = |name, doc| Port::new(name).doc(doc).types(FLOATS);
@@ -32,10 +29,11 @@ pub(super) fn operator() -> Operator {
         .infer(infer)
         .cpu(LayerNorm::new)
         .cuda(|node| {
-            gpu::require_f32(node, 3)?;
-            gpu::require(node.num_outputs() == 1, "nodes without further outputs")?;
+            cuda::require(node)?;
             let norm = LayerNorm::new(node)?;
-            Ok(move |call: &Call<'_>| norm.launch(call))
+            Ok(move |call: &Call<'_>| {
+                norm.check(call).and_then(|_| cuda::launch(call, norm.axis, norm.epsilon, true))
+            })
         })
 }
 
@@ -86,30 +84,6 @@ impl LayerNorm {
         shape::sizes(&self.statistics_shape(&x, parameters.each_ref().map(Option::as_deref))?)
     }
 
-    fn launch(&self, call: &Call<'_>) -> Result<()> {
-        self.check(call)?;
-        let (input, x) = (gpu::input(call, 0)?, call.shape(0)?);
-        let (out, all @ 1..) = gpu::output_over(call, x, 1)? else { return Ok(()) };
-        let row = &x[shape::axis(self.axis, x.len())?..];
-        let len = row.iter().product();
-        let parameter = |index| -> Result<_> {
-            if !call.has_input(index) {
-                return Ok(Parameter { data: gpu::NULL, row_step: 0 });
-            }
-            let walk = stretched(call.shape(index)?, x, row);
-            let row_step = if walk.len() == len { 0 } else { len as u32 };
-            Ok(Parameter { data: cuda::rearranged(call, index, walk)?, row_step })
-        };
-        let (scale, bias, epsilon) = (parameter(1)?, parameter(2)?, self.epsilon as f32);
-        let in_quads = gpu::is_aligned(&[input, out, scale.data, bias.data], &[len]);
-        let sizes @ [rows, len] = [all / len as u32, len as u32];
-        let launch = gpu::teams(PTX, if in_quads { "InQuads" } else { "Singly" }, sizes, in_quads);
-        // SAFETY: the parameters of `LAYER`; each tensor has one row of `len`, or `rows` of them.
-        unsafe {
-            call.cuda()?.launch(launch, &[&input, &out, &rows, &len, &scale, &bias, &epsilon])
-        }
-    }
-
     fn normalise<T: Number>(&self, call: &Call<'_>, statistics: &[usize]) -> Result<()> {
         let (cpu, x) = (Cpu::of(call), call.shape(0)?);
         let row = &x[shape::axis(self.axis, x.len())?..];
@@ -144,12 +118,3 @@ pub(crate) fn stretched(parameter: &[usize], x: &[usize], row: &[usize]) -> Walk
     let shape = &parameter[parameter.iter().take_while(|&&size| size == 1).count()..];
     Walk::broadcast(if shape.len() > row.len() { x } else { row }, [shape])
 }
-
-/// As in `layer.cu`.
-#[repr(C)]
-struct Parameter {
-    data: DevicePtr,
-    row_step: u32,
-}
-
-impl Param for Parameter {}

@@ -1,6 +1,7 @@
 //! Operators that scale elements by statistics of their neighbours.
 
 mod batch;
+pub(crate) mod cuda;
 mod group;
 mod image_scaler;
 mod instance;

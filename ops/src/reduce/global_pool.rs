@@ -39,7 +39,7 @@ fn ports(name: &str, doc: &str) -> Operator {
 
 fn declare<F: Fold>(name: &str, reduction: &'static str, doc: &str) -> Operator {
     ports(name, doc).cpu(|_| Ok(run::<F>)).cuda(move |node| {
-        gpu::require_f32(node, 1)?;
+        gpu::require_floats(node, 1)?;
         Ok(move |call: &Call<'_>| {
             let (shape, groups) = plan(call)?;
             launch(call, reduction, &shape, &groups)

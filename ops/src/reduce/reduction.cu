@@ -1,4 +1,4 @@
-// The table of reduction.rs for f32: a team for each output.
+// The table of reduction.rs for floats: a team for each output.
 
 #include "support/team.cuh"
 
@@ -23,10 +23,10 @@ struct Mean : Sum {
 };
 
 template <class Fold, unsigned N>
-INLINE float share_of(const float *first, unsigned count, const Walk &reduced) {
+INLINE float share_of(Data input, unsigned first, unsigned count, const Walk &reduced) {
     float total = Fold::start();
     SHARE(at, count, N) {
-        auto x = load<N>(first + reduced.offsets(at).first);
+        auto x = load<N>(input, first + reduced.offsets(at).first);
         EACH(i, N) total = Fold()(total, Fold::term(x[i]));
     }
     return total;
@@ -34,14 +34,15 @@ INLINE float share_of(const float *first, unsigned count, const Walk &reduced) {
 
 // Makes `len` outputs of `count` elements each.
 #define REDUCTION(Fold)                                                                       \
-    KERNEL Reduce##Fold(const float *input, float *out, unsigned len, unsigned count,         \
+    KERNEL Reduce##Fold(Data input, Data out, unsigned len, unsigned count,                   \
                         unsigned in_quads, Walk kept, Walk reduced) {                         \
         unsigned output = team_index(), own = output < len ? count : 0;                       \
-        input += kept.offsets(output).first;                                                  \
-        float total = in_quads ? share_of<Fold, 4>(input, own, reduced)                       \
-                               : share_of<Fold, 1>(input, own, reduced);                      \
+        unsigned first = kept.offsets(output).first;                                          \
+        float total = in_quads ? share_of<Fold, 4>(input, first, own, reduced)                \
+                               : share_of<Fold, 1>(input, first, own, reduced);               \
         total = across_team(total, Fold());                                                   \
-        if (output < len && threadIdx.x == 0) out[output] = Fold::finish(total, count);       \
+        if (output >= len || threadIdx.x != 0) return;                                        \
+        store<1>(out, output, {Fold::finish(total, count)});                                  \
     }
 
 REDUCTION(L2)

@@ -71,7 +71,7 @@ fn versions(
             return operator;
         }
         operator.cuda(move |node| {
-            gpu::require_f32(node, 1)?;
+            gpu::require_floats(node, 1)?;
             let reduction = Reduction::new(node, moved)?;
             Ok(move |call: &Call<'_>| {
                 let (shape, groups) = reduction.plan(call)?;

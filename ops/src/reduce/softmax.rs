@@ -26,7 +26,7 @@ fn versions(name: &str, doc: &str, is_log: bool) -> [Operator; 2] {
             .infer(infer)
             .cpu(move |node| Softmax::new(node, is_log))
             .cuda(move |node| {
-                gpu::require_f32(node, 1)?;
+                gpu::require_floats(node, 1)?;
                 let softmax = Softmax::new(node, is_log)?;
                 Ok(move |call: &Call<'_>| softmax.launch(call))
             })

@@ -1,21 +1,7 @@
-// Conv for f32, along one or two axes.
+// Conv along one or two axes: as a product for f32, and directly for any floats.
 
 #include "linalg/cuda/tiling.cuh"
 #include "spatial/window.cuh"
-
-struct Images {
-    const float *data;
-    // Of one group, and of all.
-    unsigned channels, all_channels;
-    // The quads that hold one group's channels.
-    Divisor quads;
-    Plane plane;
-
-    // Where a group of an image starts.
-    INLINE unsigned group(unsigned image, unsigned index) const {
-        return (image * all_channels + index * channels) * plane.inputs();
-    }
-};
 
 // Reads the input as a matrix that is never written out. It has a column for each output pixel of
 // each image. Its rows are the taps, and within a tap the channels, filled up to whole quads; so
@@ -41,13 +27,13 @@ struct PatchReader {
         const Plane &plane = images.plane;
         EACH(i, QUADS) {
             unsigned at = k + row + i * ROWS_AT_ONCE;
-            auto [tap, quad] = images.quads.divide(at / 4);
+            auto [tap, quad] = images.chunks.divide(at / 4);
             auto [down, across] = plane.across.taps.divide(tap);
             unsigned y = corner.y + down * plane.down.dilation;
             unsigned x = corner.x + across * plane.across.dilation;
             int count = at < end && plane.contains(y, x) ? images.channels - 4 * quad : 0;
             unsigned offset = first + 4 * quad * plane.inputs() + y * plane.across.input + x;
-            quads[i] = load_some(images.data, offset, count, plane.inputs(), false);
+            quads[i] = load_some(images.data.at<float>(0), offset, count, plane.inputs(), false);
         }
     }
 
@@ -74,23 +60,37 @@ INLINE void convolve(const Images &images, Matrix weights, const Sizes &sizes,
     }
 FOR_EACH_TILING(CONV)
 
-// A thread for each output, with the weights as ONNX has them. `filters` are those of one group.
-KERNEL Direct(Images images, const float *weights, Divisor filters, Divisor all_filters,
+// A thread for each output, with the weights as ONNX has them, in the input's type. `filters` are
+// those of one group.
+KERNEL Direct(Images images, Data weights, Divisor filters, Divisor all_filters,
               unsigned len, Epilogue epilogue) {
     unsigned position = thread_index();
     if (position >= len) return;
     const Plane &plane = images.plane;
     Corner corner = plane.corner(position);
     auto [image, filter] = all_filters.divide(corner.plane);
-    const float *input = images.data + images.group(image, filters.divide(filter).quotient);
-    weights += filter * images.channels * plane.down.taps.value * plane.across.taps.value;
+    const unsigned first = images.group(image, filters.divide(filter).quotient);
+    const unsigned taps = images.channels * plane.down.taps.value * plane.across.taps.value;
+    const unsigned first_weight = filter * taps;
 
     float sum = 0.0f;
-    ROLLED for (unsigned channel = 0; channel < images.channels; channel++) {
-        plane.each_tap(corner, [&](unsigned y, unsigned x) {
-            sum += *weights++ * (plane.contains(y, x) ? input[y * plane.across.input + x] : 0.0f);
-        });
-        input += plane.inputs();
+    // With the size known, the loads of a row of taps can all be on their way.
+    const auto add = [&](auto size, auto widen) {
+        auto *input = images.data.at<decltype(size)>(first);
+        auto *weight = weights.at<decltype(size)>(first_weight);
+        ROLLED for (unsigned channel = 0; channel < images.channels; channel++) {
+            plane.each_tap(corner, [&](unsigned y, unsigned x) {
+                sum += widen(*weight++) * widen(plane.contains(y, x) ? input[y * plane.across.input + x] : 0);
+            });
+            input += plane.inputs();
+        }
+    };
+    if (weights.type == Type::F32) {
+        add(0.0f, [](float x) { return x; });
+    } else if (weights.type == Type::F16) {
+        add(static_cast<unsigned short>(0), [](unsigned short x) { return from_f16(x); });
+    } else {
+        add(static_cast<unsigned short>(0), [](unsigned x) { return __uint_as_float(x << 16); });
     }
     unsigned column = position - (corner.plane - image) * epilogue.width.value;
     epilogue.write<1>({sum}, epilogue.read<1>(filter, column));

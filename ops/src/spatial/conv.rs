@@ -11,6 +11,7 @@ use crate::linalg::cuda::epilogue::Activation as CudaActivation;
 use crate::support::cpu::Cpu;
 use crate::support::number::{FLOATS, Number};
 use crate::support::shape::{self, Dims, Sizes};
+use crate::support::staged::SINGLES;
 use crate::support::{infer_shared_type, known_shape, onnx, run_dims, shared_type, wide};
 
 pub(super) const WEIGHTS: &str =
@@ -29,18 +30,27 @@ pub(super) fn operator() -> Operator {
 
 /// The same with an epilogue.
 pub(crate) fn fused() -> Operator {
-    declare_fused("Conv", "Convolves, scales, adds a bias and a residual, and activates.", WEIGHTS)
-        .infer(infer)
-        .cpu(|node| Conv::new(node, epilogue::activation(node)?))
-        .cuda(|node| cuda::Conv::new(node, CudaActivation::new(node)?))
+    declare_fused(
+        "Conv",
+        "Convolves, scales, adds a bias and a residual, and activates.",
+        WEIGHTS,
+        SINGLES,
+    )
+    .infer(infer)
+    .cpu(|node| Conv::new(node, epilogue::activation(node)?))
+    .cuda(|node| cuda::Conv::new(node, CudaActivation::new(node)?))
 }
 
 /// Declares a private operator with an epilogue.
-pub(super) fn declare_fused(name: &str, doc: &str, weights: &str) -> Operator {
-    epilogue::declare(declare(fused::private(name, doc), weights, &[DType::F32]))
+pub(super) fn declare_fused(name: &str, doc: &str, weights: &str, types: &[DType]) -> Operator {
+    epilogue::declare(declare(fused::private(name, doc), weights, types), types)
         .uses_every_thread()
         .input(
-            fused::port("scale", "A factor for each filter, before its bias.").rank(1).optional(),
+            Port::new("scale")
+                .doc("A factor for each filter, before its bias.")
+                .types(types)
+                .rank(1)
+                .optional(),
         )
 }
 

@@ -1,15 +1,18 @@
 //! The CUDA kernels of convolutions and pools, for one or two spatial axes.
 
-use opweave_plugin::{Call, DevicePtr, Kernel, Node, Param, Result};
+use opweave_plugin::{Call, Kernel, Node, Param, Result, TensorRef};
 
 use super::conv::{Filters, SCALE};
 use super::window::{self, Slide, Window};
-use crate::linalg::cuda::Packed;
+use crate::elementwise::cast::widened;
 use crate::linalg::cuda::epilogue::{Activation, Epilogue};
-use crate::linalg::cuda::tiling::Plan;
-use crate::support::gpu::{self, Divisor};
+use crate::linalg::cuda::tiling::{Family, Plan};
+use crate::linalg::cuda::{Packed, factor_type};
+use crate::support::gpu::{self, Data, Device, Divisor};
+use crate::support::shared_type;
 
 static CONV: &str = include_str!("conv.ptx");
+static ON_TENSOR_CORES: &str = include_str!("half_conv.ptx");
 static POOL: &str = include_str!("pool.ptx");
 
 /// No attribute is larger, so that positions in the padding do not wrap into the input.
@@ -55,7 +58,7 @@ fn require_plane(window: &Window, kernel: &[usize]) -> Result<()> {
 
 /// Leaves a pool to the CPU unless [`pool`] can do it.
 pub(super) fn require_pool(node: &Node<'_>, window: &Window, kernel: &[usize]) -> Result<()> {
-    gpu::require_f32(node, 1)?;
+    gpu::require_floats(node, 1)?;
     require_plane(window, kernel)?;
     gpu::require(kernel.iter().product::<usize>() <= MOST_POOLED, "windows of a usual size")?;
     gpu::require(node.num_outputs() == 1, "pools without indices")
@@ -76,16 +79,17 @@ pub(super) fn pool(
 
 #[repr(C)]
 struct Images {
-    data: DevicePtr,
+    data: Data,
     channels: u32,
     all_channels: u32,
-    quads: Divisor,
+    chunks: Divisor,
     plane: [Axis; 2],
 }
 
 impl Param for Images {}
 
 pub(super) struct Conv {
+    device: Device,
     filters: Filters,
     /// Constant weights, as the product takes them. Without them each output is a direct sum.
     packed: Option<Packed>,
@@ -94,7 +98,7 @@ pub(super) struct Conv {
 
 impl Conv {
     pub(super) fn new(node: &Node<'_>, activation: Activation) -> Result<Self> {
-        gpu::require_f32(node, node.num_inputs())?;
+        gpu::require_floats(node, node.num_inputs())?;
         let (filters, w) = (Filters::new(node)?, node.input(1)?);
         let kernel = w.shape().and_then(|w| w.get(2..)?.iter().map(|dim| dim.size()).collect());
         let kernel: Option<Vec<_>> = kernel.or_else(|| filters.window.kernel.clone());
@@ -103,34 +107,42 @@ impl Conv {
         let groups = filters.groups;
         let packed = w.value().and_then(|w| match *w.shape() {
             [all, channels, _, ..] if all / groups >= LEAST_FILTERS && !w.is_empty() => {
-                Some(w.data().and_then(|w| pack(node, w, groups, [all / groups, channels])))
+                Some(pack(node, w, groups, [all / groups, channels]))
             }
             _ => None,
         });
-        Ok(Self { filters, packed: packed.transpose()?, activation })
+        Ok(Self { device: Device::of(node), filters, packed: packed.transpose()?, activation })
     }
 }
 
-/// Gives each group a column for each filter, and the rows of the kernels' `PatchReader`.
+/// Orders each filter's weights as the rows of the kernels' `PatchReader`. For `f32` a filter is a
+/// column of its group's matrix, and for tensor cores a row.
 fn pack(
     node: &Node<'_>,
-    w: &[f32],
+    w: TensorRef<'_>,
     groups: usize,
     [filters, channels]: [usize; 2],
 ) -> Result<Packed> {
-    let (taps, padded) = (w.len() / (groups * filters * channels), channels.next_multiple_of(4));
-    Packed::new(node, "patches", [groups * taps * padded, filters], |row, to| {
-        let (group, tap, channel) = (row / padded / taps, row / padded % taps, row % padded);
-        if channel < channels {
-            let from = &w[(group * filters * channels + channel) * taps + tap..];
-            to.iter_mut().zip(from.iter().step_by(channels * taps)).for_each(|(to, &w)| *to = w);
-        }
+    let (taps, lanes) = (w.len() / (groups * filters * channels), 16 / factor_type(node)?.size());
+    let padded = channels.next_multiple_of(lanes);
+    let depth = taps * padded;
+    let source = |filter: usize, step: usize| {
+        let (tap, channel) = (step / padded, step % padded);
+        (channel < channels).then_some((filter * channels + channel) * taps + tap)
+    };
+    if lanes == 8 {
+        return Packed::new(node, w, "filters", [groups * filters, depth], &|filter, next| {
+            (0..depth).for_each(|step| next(source(filter, step)));
+        });
+    }
+    Packed::new(node, w, "patches", [groups * depth, filters], &|row, next| {
+        (0..filters).for_each(|own| next(source(row / depth * filters + own, row % depth)));
     })
 }
 
 impl Kernel for Conv {
     fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (shape, conv) = self.filters.convolution(call)?;
+        let ((shape, conv), _) = (self.filters.convolution(call)?, shared_type(call)?);
         let ((out, len), pixels) = (gpu::output(call, &shape)?, shape[2..].iter().product());
         let epilogue = (Epilogue::new(out, pixels).in_images(shape[1]))
             .scale(gpu::optional(call, SCALE)?)
@@ -139,12 +151,20 @@ impl Kernel for Conv {
         if len == 0 {
             return Ok(());
         }
-        let quads = conv.channels.div_ceil(4);
+        let (mut data, packed) = (gpu::input(call, 0)?, self.packed.as_ref().map(Packed::data));
+        let (ptx, family, lanes) = match packed {
+            Some(weights) if weights.is_half() => (ON_TENSOR_CORES, Family::HalfConvolution, 8),
+            _ => (CONV, Family::Aligned, 4),
+        };
+        if packed.is_some_and(|weights| !weights.is_half()) {
+            data = widened(call, data, call.input(0)?.len())?;
+        }
+        let chunks = conv.channels.div_ceil(lanes);
         let images = Images {
-            data: gpu::input(call, 0)?,
+            data,
             channels: conv.channels as u32,
             all_channels: (conv.channels * conv.groups) as u32,
-            quads: gpu::divisor(quads),
+            chunks: gpu::divisor(chunks),
             plane: plane(&conv.slides),
         };
         let cuda = call.cuda()?;
@@ -154,10 +174,11 @@ impl Kernel for Conv {
             // SAFETY: the function's parameters, with the sizes of these very tensors.
             return unsafe { cuda.launch(launch, &[&images, &w, &own, &all, &len, &epilogue]) };
         };
-        let depth = 4 * quads * window::product(&conv.slides, |slide| slide.taps);
-        let plan = Plan::new(conv.groups, [conv.filters, depth, shape[0] * pixels], true);
-        plan.run(call, CONV, &epilogue, |launch, sizes, epilogue| {
-            // SAFETY: the parameters of `CONV`, likewise; `pack` has made `depth` rows for each group.
+        let depth = lanes * chunks * window::product(&conv.slides, |slide| slide.taps);
+        let plan =
+            Plan::new(self.device, family, conv.groups, [conv.filters, depth, shape[0] * pixels]);
+        plan.run(call, ptx, &epilogue, |launch, sizes, epilogue| {
+            // SAFETY: the parameters of `CONV`, likewise; `pack` has made `depth` steps for each filter.
             unsafe { cuda.launch(launch, &[&images, &weights, sizes, epilogue]) }
         })
     }

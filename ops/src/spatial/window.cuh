@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "support/gpu.cuh"
+#include "support/data.cuh"
 
 struct Slide {
     Divisor output, taps;
@@ -39,5 +39,20 @@ struct Plane {
                 visit(corner.y + i * down.dilation, corner.x + j * across.dilation);
             }
         }
+    }
+};
+
+// The input of a convolution.
+struct Images {
+    Data data;
+    // Of one group, and of all.
+    unsigned channels, all_channels;
+    // The chunks of 16 bytes that would hold one group's channels.
+    Divisor chunks;
+    Plane plane;
+
+    // Where a group of an image starts.
+    INLINE unsigned group(unsigned image, unsigned index) const {
+        return (image * all_channels + index * channels) * plane.inputs();
     }
 };

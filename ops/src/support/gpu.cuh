@@ -38,7 +38,10 @@ INLINE Floats<N> repeat(float x) {
 
 template <unsigned N>
 INLINE Floats<N> load(const float *from) {
-    if constexpr (N == 4) {
+    if constexpr (N == 8) {
+        Quad low = load<4>(from), high = load<4>(from + 4);
+        return {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+    } else if constexpr (N == 4) {
         float4 all = *reinterpret_cast<const float4 *>(from);
         return {all.x, all.y, all.z, all.w};
     } else if constexpr (N == 2) {
@@ -47,12 +50,6 @@ INLINE Floats<N> load(const float *from) {
     } else {
         return {*from};
     }
-}
-
-// Elements that are 0 or 1 apart.
-template <unsigned N>
-INLINE Floats<N> load(const float *from, unsigned step) {
-    return N == 1 || step == 0 ? repeat<N>(*from) : load<N>(from);
 }
 
 // Four elements that are `step` apart from `at` on, with zeros for all but the first `count`. If
@@ -67,7 +64,6 @@ INLINE Quad load_some(const float *data, unsigned at, int count, unsigned step, 
     return some;
 }
 
-INLINE void store(float *to, Floats<1> one) { *to = one[0]; }
 INLINE void store(float *to, Quad all) {
     *reinterpret_cast<float4 *>(to) = {all[0], all[1], all[2], all[3]};
 }

@@ -1,26 +1,106 @@
-//! What the CUDA kernels share on the host: the other half of `gpu.cuh` and `team.cuh`.
+//! What the CUDA kernels share on the host: the other half of `gpu.cuh`, `data.cuh` and `team.cuh`.
 //!
-//! They take `f32` only, and count elements in 32 bits, which a GPU divides much faster than 64.
+//! They count elements in 32 bits, which a GPU divides much faster than 64.
 //! A *quad* is four neighbouring elements, which one instruction moves if they are aligned.
 
-use opweave_plugin::{Call, DType, DevicePtr, Error, Launch, Node, Result, ensure};
+use opweave_plugin::{Call, DType, DevicePtr, Error, Launch, Node, Param, Result, ensure};
 
+use super::staged::SINGLES;
 use super::walk::Walk;
 
 /// The threads of a block, unless a kernel says otherwise.
 pub(crate) const THREADS: u32 = 256;
 /// What stands for an omitted input.
-pub(crate) const NULL: DevicePtr = DevicePtr(0);
+pub(crate) const NULL: Data = Data { address: DevicePtr(0), kind: 0, shift: 2 };
+/// The types that kernels can compute with, in the order of their `Type`.
+pub(crate) const TYPES: [DType; 7] =
+    [DType::F32, DType::F16, DType::BF16, DType::Bool, DType::U8, DType::I32, DType::I64];
 const MAX_AXES: usize = 8;
 
-/// Leaves a node to the CPU unless those of its first `inputs` inputs that it has are known to be
-/// `f32`, and none is known to have more axes than a kernel can walk.
-pub(crate) fn require_f32(node: &Node<'_>, inputs: usize) -> Result<()> {
+/// The elements of a tensor on the device.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C)]
+pub(crate) struct Data {
+    pub(crate) address: DevicePtr,
+    /// The kernels' `Type`.
+    pub(crate) kind: u32,
+    shift: u32,
+}
+
+impl Param for Data {}
+
+impl Data {
+    pub(crate) fn new(address: DevicePtr, dtype: DType) -> Self {
+        let kind = TYPES.iter().position(|&known| known == dtype).unwrap_or(TYPES.len());
+        Self { address, kind: kind as u32, shift: dtype.size().max(1).ilog2() }
+    }
+
+    /// Its type, if it is one of [`TYPES`].
+    pub(crate) fn dtype(self) -> Option<DType> {
+        TYPES.get(self.kind as usize).copied()
+    }
+
+    pub(crate) fn is_half(self) -> bool {
+        matches!(self.dtype(), Some(DType::F16 | DType::BF16))
+    }
+
+    pub(crate) fn element_size(self) -> usize {
+        1 << self.shift
+    }
+
+    /// The elements from this one on.
+    pub(crate) fn advance(self, elements: usize) -> Self {
+        Self { address: DevicePtr(self.address.0 + ((elements as u64) << self.shift)), ..self }
+    }
+
+    /// Whether a thread can move this many elements at once, from here and from any multiples of
+    /// these steps on. No instruction moves more than 16 bytes.
+    pub(crate) fn takes(self, lanes: usize, steps: &[usize]) -> bool {
+        self.address.0.is_multiple_of((lanes << self.shift).min(16) as u64)
+            && steps.iter().all(|step| step.is_multiple_of(lanes))
+    }
+}
+
+/// What the choice of a kernel depends on.
+#[derive(Clone, Copy)]
+pub(crate) struct Device {
+    /// Whether it runs the modules whose names start with `half_`.
+    pub(crate) has_tensor_cores: bool,
+    pub(crate) multiprocessors: usize,
+}
+
+impl Device {
+    pub(crate) fn of(node: &Node<'_>) -> Self {
+        let multiprocessors = node.multiprocessors().max(1) as usize;
+        Self { has_tensor_cores: node.compute_capability() >= 80, multiprocessors }
+    }
+}
+
+/// Leaves a node to the CPU unless those of its first `inputs` inputs that it has are known to have
+/// a type that the kernel `takes`, and none is known to have more axes than a kernel can walk.
+pub(crate) fn require_types(
+    node: &Node<'_>,
+    inputs: usize,
+    takes: impl Fn(DType) -> bool,
+) -> Result<()> {
     for input in (0..inputs).filter_map(|index| node.input(index).ok()) {
-        require(input.dtype() == Some(DType::F32), "inputs known to be f32")?;
+        let dtype = input.dtype().ok_or_else(|| takes_only("inputs whose types are known"))?;
+        if !takes(dtype) {
+            return Err(Error::unsupported(format_args!("the CUDA kernel does not take {dtype}")));
+        }
         check_axes(input.shape().map_or(0, <[_]>::len))?;
     }
     Ok(())
+}
+
+/// The same for `f32`, `f16` and `bf16`.
+pub(crate) fn require_floats(node: &Node<'_>, inputs: usize) -> Result<()> {
+    require_types(node, inputs, |dtype| SINGLES.contains(&dtype))
+}
+
+/// The same for a kernel that only moves elements.
+pub(crate) fn require_plain(node: &Node<'_>, inputs: usize) -> Result<()> {
+    require_types(node, inputs, |dtype| dtype != DType::String && !dtype.is_container())
 }
 
 /// Leaves a node to the CPU unless it is what the kernel `takes`.
@@ -57,54 +137,62 @@ pub(crate) fn count(count: usize) -> Result<u32> {
     })
 }
 
-/// The address of an `f32` input whose offsets all fit a [`count`].
-pub(crate) fn input(call: &Call<'_>, index: usize) -> Result<DevicePtr> {
+/// An input of any type whose offsets all fit a [`count`].
+pub(crate) fn any_input(call: &Call<'_>, index: usize) -> Result<Data> {
     let input = call.input(index)?;
-    ensure!(input.dtype() == DType::F32, "expected f32, not {}", input.dtype());
     count(input.len())?;
-    input.device_ptr()
+    Ok(Data::new(input.device_ptr()?, input.dtype()))
+}
+
+/// The same for floats.
+pub(crate) fn input(call: &Call<'_>, index: usize) -> Result<Data> {
+    let dtype = call.dtype(index)?;
+    ensure!(SINGLES.contains(&dtype), "expected f32, f16 or bf16, not {dtype}");
+    any_input(call, index)
 }
 
 /// The same, or [`NULL`] if the node omits it.
-pub(crate) fn optional(call: &Call<'_>, index: usize) -> Result<DevicePtr> {
+pub(crate) fn optional(call: &Call<'_>, index: usize) -> Result<Data> {
     if call.has_input(index) { input(call, index) } else { Ok(NULL) }
 }
 
-/// Allocates the `f32` output, and returns its address and its number of elements.
-pub(crate) fn output(call: &Call<'_>, shape: &[usize]) -> Result<(DevicePtr, u32)> {
+/// Allocates an output, and returns it with its number of elements.
+pub(crate) fn typed_output(
+    call: &Call<'_>,
+    index: usize,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<(Data, u32)> {
     let len = count(shape.iter().product())?;
-    Ok((call.cuda()?.output(0, DType::F32, shape)?, len))
+    Ok((Data::new(call.cuda()?.output(index, dtype, shape)?, dtype), len))
+}
+
+/// The same for the first output, in the type of the first input.
+pub(crate) fn output(call: &Call<'_>, shape: &[usize]) -> Result<(Data, u32)> {
+    typed_output(call, 0, call.dtype(0)?, shape)
 }
 
 /// The same, in the buffer of one of the first `inputs` inputs if that can be had.
-pub(crate) fn output_over(
-    call: &Call<'_>,
-    shape: &[usize],
-    inputs: usize,
-) -> Result<(DevicePtr, u32)> {
+pub(crate) fn output_over(call: &Call<'_>, shape: &[usize], inputs: usize) -> Result<(Data, u32)> {
+    let dtype = call.dtype(0)?;
     for index in 0..inputs {
-        if call.shape(index)? == shape
+        if (call.shape(index)?, call.dtype(index)?) == (shape, dtype)
             && let Some(out) = call.cuda()?.reuse(0, index)?
         {
-            return Ok((out, count(shape.iter().product())?));
+            return Ok((Data::new(out, dtype), count(shape.iter().product())?));
         }
     }
     output(call, shape)
 }
 
 /// Allocates working memory for `len` elements.
-pub(crate) fn scratch(call: &Call<'_>, len: usize) -> Result<DevicePtr> {
-    call.cuda()?.scratch(count(len)? as usize * size_of::<f32>())
+pub(crate) fn scratch(call: &Call<'_>, dtype: DType, len: usize) -> Result<Data> {
+    Ok(Data::new(call.cuda()?.scratch(count(len)? as usize * dtype.size())?, dtype))
 }
 
-/// The address `elements` after another.
-pub(crate) fn advance(address: DevicePtr, elements: usize) -> DevicePtr {
-    DevicePtr(address.0 + (elements * size_of::<f32>()) as u64)
-}
-
-/// Whether quads are aligned at these addresses, and at any multiples of these steps from them.
-pub(crate) fn is_aligned(addresses: &[DevicePtr], steps: &[usize]) -> bool {
-    addresses.iter().all(|address| address.0 % 16 == 0) && steps.iter().all(|step| step % 4 == 0)
+/// Whether quads are aligned in all these tensors, and at any multiples of these steps.
+pub(crate) fn is_aligned(tensors: &[Data], steps: &[usize]) -> bool {
+    tensors.iter().all(|data| data.takes(4, steps))
 }
 
 /// A thread for each part that `with_elements` makes of `len` elements, and the number of quads.
@@ -168,7 +256,7 @@ pub(crate) fn walk<const N: usize>(walk: &Walk<N>) -> Result<[[u32; 5]; MAX_AXES
 }
 
 /// Whether each four positions of a walk are, in each tensor, an aligned quad or one element.
-pub(crate) fn walks_in_quads<const N: usize>(walk: &Walk<N>, tensors: [DevicePtr; N]) -> bool {
+pub(crate) fn walks_in_quads<const N: usize>(walk: &Walk<N>, tensors: [Data; N]) -> bool {
     let fits = |i: usize| match walk.inner.steps[i] {
         0 => true,
         1 => is_aligned(&[tensors[i]], &[]) && walk.outer.iter().all(|axis| axis.steps[i] % 4 == 0),

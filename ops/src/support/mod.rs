@@ -33,7 +33,7 @@ pub(crate) fn ml(name: &str, doc: &str) -> Operator {
     built_in("ai.onnx.ml", name, doc)
 }
 
-fn built_in(domain: &str, name: &str, doc: &str) -> Operator {
+pub(crate) fn built_in(domain: &str, name: &str, doc: &str) -> Operator {
     Operator::new(domain, name).doc(doc).pure().never_blocks().predictable()
 }
 

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "support/gpu.cuh"
+#include "support/data.cuh"
 
 INLINE unsigned team_index() { return blockIdx.x * blockDim.y + threadIdx.y; }
 

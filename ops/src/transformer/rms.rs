@@ -4,6 +4,7 @@ use opweave_plugin::{Attr, Call, DType, Kernel, Node, Operator, Port, Result, en
 
 use super::normalise::Norm;
 use crate::movement::rearranged;
+use crate::norm::cuda;
 use crate::norm::layer::stretched;
 use crate::support::cpu::Cpu;
 use crate::support::inputs::Inputs;
@@ -38,6 +39,14 @@ fn operator(name: &str) -> Operator {
             node.infer_output(0, node.input(1)?.dtype(), node.input(0)?.shape())
         })
         .cpu(Rms::new)
+        .cuda(|node| {
+            cuda::require(node)?;
+            let rms = Rms::new(node)?;
+            Ok(move |call: &Call<'_>| {
+                rms.check(Inputs::Call(call))?;
+                cuda::launch(call, rms.axis, rms.epsilon, false)
+            })
+        })
 }
 
 struct Rms {

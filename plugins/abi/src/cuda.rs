@@ -55,4 +55,8 @@ pub struct Cuda {
         block: *mut *mut Block,
         data: *mut *mut c_void,
     ) -> *mut Status,
+    /// Since 1.1, in `create`: the compute capability of the GPU, such as 90 for 9.0, or 0 for none.
+    pub compute_capability: unsafe extern "C" fn(node: *mut Node) -> u32,
+    /// Since 1.1, in `create`: how many multiprocessors that GPU has.
+    pub multiprocessors: unsafe extern "C" fn(node: *mut Node) -> u32,
 }

@@ -92,7 +92,10 @@ layouts! {
     Launch 88 8 {
         size 0, ptx 8, entry 24, grid 40, block 52, shared_bytes 64, params 72, num_params 80
     }
-    Cuda 40 8 { size 0, stream 8, launch 16, read_back 24, block_upload 32 }
+    Cuda 56 8 {
+        size 0, stream 8, launch 16, read_back 24, block_upload 32, compute_capability 40,
+        multiprocessors 48
+    }
     Containers 32 8 { size 0, make 8, part 16, append 24 }
 }
 

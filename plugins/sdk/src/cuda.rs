@@ -7,7 +7,7 @@ use opweave_abi as abi;
 
 use crate::boundary::{Host, text};
 use crate::tensor::layout;
-use crate::{Call, DType, Element, Error, Node, Result};
+use crate::{Call, DType, Element, Error, Node, Result, older_host};
 
 /// An address in the memory of a CUDA device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,12 +57,26 @@ impl Node<'_> {
         unsafe { host.check(upload(self.raw, bytes(elements), &mut raw, &mut data))? };
         Ok(DeviceBlock { host, raw, data: DevicePtr(data as u64) })
     }
+
+    /// In a CUDA kernel's constructor: that of the GPU, such as 90 for 9.0. It is 0 if the engine
+    /// is too old to tell.
+    pub fn compute_capability(&self) -> u32 {
+        // SAFETY: a live handle.
+        table(self.host).map_or(0, |table| unsafe { (table.compute_capability)(self.raw) })
+    }
+
+    /// Likewise, how many multiprocessors the GPU has.
+    pub fn multiprocessors(&self) -> u32 {
+        // SAFETY: a live handle.
+        table(self.host).map_or(0, |table| unsafe { (table.multiprocessors)(self.raw) })
+    }
 }
 
-fn table(host: Host) -> Result<&'static abi::Cuda> {
+fn table(host: Host) -> Result<abi::Cuda> {
     // SAFETY: the extension of this name is null or such a table, which is never freed.
     let table = unsafe {
-        (host.extension)(host.link, text(abi::CUDA_EXTENSION)).cast::<abi::Cuda>().as_ref()
+        let table = (host.extension)(host.link, text(abi::CUDA_EXTENSION));
+        (!table.is_null()).then(|| older_host::cuda(table.cast()))
     };
     table.ok_or_else(|| Error::unsupported("the engine was built without CUDA"))
 }
@@ -98,7 +112,7 @@ impl<'a> Launch<'a> {
 /// The services for a CUDA kernel. Returning from the kernel means that its work is enqueued.
 pub struct Cuda<'c> {
     call: &'c Call<'c>,
-    table: &'static abi::Cuda,
+    table: abi::Cuda,
 }
 
 impl Call<'_> {
@@ -127,11 +141,13 @@ impl Cuda<'_> {
 
     /// Allocates device memory that lives until the stream has passed this call's work.
     pub fn scratch(&self, bytes: usize) -> Result<DevicePtr> {
-        self.stream()?; // refuses a CPU kernel, whose scratch is host memory
+        // SAFETY: it launches nothing. It refuses a CPU kernel, whose scratch is host memory.
+        unsafe { self.launch(Launch::new("", "", [0; 3], [0; 3]), &[])? };
         Ok(DevicePtr(self.call.raw_scratch(bytes)? as u64))
     }
 
-    /// The `CUstream` on which the inputs are ready, for use with other CUDA libraries.
+    /// The `CUstream` on which the inputs are ready, for use with other CUDA libraries. A kernel
+    /// that asks for it is not replayed.
     pub fn stream(&self) -> Result<*mut c_void> {
         let mut stream = ptr::null_mut();
         // SAFETY: a live handle.

@@ -41,6 +41,29 @@ pub(crate) extern "C" fn find_nothing(
     0
 }
 
+/// A copy of the table of CUDA services, in which an older host knows nothing of its GPU.
+///
+/// # Safety
+/// `table` must point at as many bytes as its first field says, and at those of version 1.0.
+pub(crate) unsafe fn cuda(table: *const abi::Cuda) -> abi::Cuda {
+    extern "C" fn unknown(_: *mut abi::Node) -> u32 {
+        0
+    }
+
+    let mut copy = MaybeUninit::<abi::Cuda>::uninit();
+    // SAFETY: the caller's promise. The copy gets the later fields here, and the others from `table`.
+    unsafe {
+        let (to, size) = (copy.as_mut_ptr(), table.cast::<usize>().read());
+        if size >= size_of::<abi::Cuda>() {
+            return table.read();
+        }
+        (&raw mut (*to).compute_capability).write(unknown);
+        (&raw mut (*to).multiprocessors).write(unknown);
+        to.cast::<u8>().copy_from_nonoverlapping(table.cast(), size);
+        copy.assume_init()
+    }
+}
+
 /// A copy with zeros for the fields that the host does not know.
 ///
 /// # Safety

@@ -21,7 +21,7 @@ mod ptx;
 mod status;
 
 pub use api::{
-    Handle, context::*, copy::*, device::*, event::*, launch::*, memory::*, module::*, stream::*,
-    text::*,
+    Handle, context::*, copy::*, device::*, event::*, graph::*, launch::*, memory::*, module::*,
+    stream::*, text::*,
 };
 pub use status::Status;

@@ -109,7 +109,6 @@ fn each_failure_is_one_message_a_status_and_no_output_file() {
             "CUSTOM_OP_NUM_THREADS is \"0\", but must be a whole number from 1 to 4096",
         ),
         ("CUSTOM_OP_PATH=absent run Identity.toml", 2, "CUSTOM_OP_PATH: cannot load plugin absent"),
-        ("run Identity.toml --device cuda", 2, "the Cargo feature `cuda`"),
         (
             "run Fail.toml --plugin probe.so --input x=two.npz",
             1,

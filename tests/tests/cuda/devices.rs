@@ -23,6 +23,7 @@ fn has_two_gpus() -> bool {
 
 #[test]
 fn a_device_that_does_not_exist_is_named() {
+    opweave_tests::gpu();
     let (mut config, missing) = (Config::default(), Device::Cuda(99));
     let engine = Engine::new(config.clone()).unwrap();
     config.device = missing;

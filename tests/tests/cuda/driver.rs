@@ -1,22 +1,48 @@
 //! The driver's own calls, as an embedder or the author of a raw-stream plugin would make them.
 
-use std::ffi::{CStr, c_char, c_void};
-use std::ptr;
+#![allow(non_snake_case)]
 
-type Handle = *mut c_void;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::{mem, ptr};
 
-unsafe extern "C" {
-    safe fn cuInit(flags: u32) -> i32;
-    safe fn cuDeviceGetCount(count: &mut i32) -> i32;
-    safe fn cuDeviceGetName(name: &mut [c_char; 256], len: i32, device: i32) -> i32;
-    safe fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: i32) -> i32;
-    safe fn cuCtxGetCurrent(context: &mut Handle) -> i32;
-    safe fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> i32;
-    pub(crate) safe fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> i32;
-    pub(crate) fn cuMemFree_v2(address: u64) -> i32;
-    pub(crate) fn cuMemsetD32Async(address: u64, value: u32, count: usize, stream: Handle) -> i32;
-    pub(crate) fn cuStreamQuery(stream: Handle) -> i32;
-    fn cuCtxSetCurrent(context: Handle) -> i32;
+pub(crate) type Handle = *mut c_void;
+
+/// The driver's own function, past any that this program defines.
+pub(crate) fn real(name: &str) -> Handle {
+    opweave_tests::gpu();
+    let name = CString::new(name).unwrap();
+    // SAFETY: a terminated name.
+    let function = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
+    assert!(!function.is_null(), "the driver has no {name:?}");
+    function
+}
+
+macro_rules! functions {
+    ($($(#[$safety:ident])? $name:ident($($parameter:ident: $type:ty),*);)*) => {$(
+        pub(crate) $($safety)? fn $name($($parameter: $type),*) -> i32 {
+            type Function = unsafe extern "C" fn($($type),*) -> i32;
+            // SAFETY: the driver's function of this name has this type.
+            unsafe { mem::transmute::<Handle, Function>(real(stringify!($name)))($($parameter),*) }
+        }
+    )*};
+}
+
+functions! {
+    cuInit(flags: u32);
+    cuDeviceGetCount(count: &mut i32);
+    cuDeviceGetName(name: &mut [c_char; 256], len: i32, device: i32);
+    cuDevicePrimaryCtxRetain(context: &mut Handle, device: i32);
+    cuCtxGetCurrent(context: &mut Handle);
+    cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
+    cuMemAlloc_v2(address: &mut u64, bytes: usize);
+    cuStreamCreate(stream: &mut Handle, flags: u32);
+    #[unsafe] cuMemFree_v2(address: u64);
+    #[unsafe] cuMemsetD32Async(address: u64, value: u32, count: usize, stream: Handle);
+    #[unsafe] cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: Handle);
+    #[unsafe] cuMemcpyDtoHAsync_v2(to: Handle, from: u64, bytes: usize, stream: Handle);
+    #[unsafe] cuStreamQuery(stream: Handle);
+    #[unsafe] cuStreamSynchronize(stream: Handle);
+    #[unsafe] cuCtxSetCurrent(context: Handle);
 }
 
 pub(crate) const NOT_READY: i32 = 600;

@@ -52,7 +52,7 @@ fn a_long_queue_of_runs_on_the_device_does_not_empty_the_cache() {
 #[test]
 fn clones_on_several_threads_share_one_copy_of_the_weights() {
     with(
-        |config| config.memory_limit = 6 * MIB,
+        |config| config.gpu_memory_limit = 6 * MIB,
         |engine| {
             let sightings = register_doublers(engine);
             let model = || {
@@ -77,7 +77,7 @@ fn clones_on_several_threads_share_one_copy_of_the_weights() {
             });
             assert_eq!(sightings.count(|seen| seen.input), 1);
             let second_copy = engine.predictor(model()).unwrap_err();
-            assert!(second_copy.message().contains("OPWEAVE_MEMORY_LIMIT"), "{second_copy}");
+            assert!(second_copy.message().contains("OPWEAVE_GPU_MEMORY_LIMIT"), "{second_copy}");
         },
     );
 }
@@ -88,7 +88,7 @@ fn the_cache_is_freed_before_out_of_memory_is_reported_and_the_device_lives_on()
         driver::enter(0);
         let at_first = driver::free_bytes();
         let mut config = Config::default();
-        (config.device, config.memory_limit) = (GPU, 1 << 50);
+        config.device = GPU;
         let engine = Engine::new(config).unwrap();
         // Takes scratch, as large a part of the device as its input says.
         let hog = opweave_plugin::Operator::new("test", "Hog");

@@ -3,17 +3,27 @@
 use std::thread;
 
 use opweave::{Device, Engine, Graph, Predictor, Tensor, Tensors};
-use opweave_tests::models::{images, resnet32, word2vec, words};
+use opweave_tests::models::transformers::{LAYERS, decoder, encoder, sentences, step};
+use opweave_tests::models::{images, mixed_classifier, narrowed, resnet32, word2vec, words};
 use opweave_tests::{load, plugin, root};
 
-use crate::{GPU, assert_close, predictor_on, threaded};
+use crate::{FLOATS, GPU, assert_close, predictor_on, threaded};
 
 /// Checks a run on the GPU against one on the CPU, and returns the GPU's predictor and outputs.
 fn compare(engine: &Engine, model: Graph, inputs: &Tensors) -> (Predictor, Tensors) {
+    compare_within(1e-4, engine, model, inputs)
+}
+
+fn compare_within(
+    tolerance: f32,
+    engine: &Engine,
+    model: Graph,
+    inputs: &Tensors,
+) -> (Predictor, Tensors) {
     let [on_gpu, on_cpu] =
         [GPU, Device::Cpu].map(|device| predictor_on(device, engine, model.clone()).unwrap());
     let [found, expected] = [&on_gpu, &on_cpu].map(|it| it.run(inputs.clone()).unwrap());
-    expected.iter().for_each(|(name, tensor)| assert_close(&found[name], tensor, 1e-4));
+    expected.iter().for_each(|(name, tensor)| assert_close(&found[name], tensor, tolerance));
     (on_gpu, found)
 }
 
@@ -23,14 +33,15 @@ fn on_cpu(predictor: &Predictor) -> Vec<&str> {
 
 /// Not under the time-out of the other tests, which a simulator on a busy machine can exceed.
 fn engine() -> Engine {
+    opweave_tests::gpu();
     Engine::new(opweave::Config::default()).unwrap()
 }
 
 #[test]
-fn word2vec_runs_wholly_on_the_gpu() {
+fn word2vec_leaves_only_the_checks_of_its_indices_on_the_cpu() {
     threaded(|engine| {
         let (predictor, _) = compare(engine, word2vec(), &words(1, 5));
-        assert_eq!(on_cpu(&predictor), [""; 0]);
+        assert_eq!(on_cpu(&predictor), [2, 3, 4, 5].map(|at| format!("v{at}/CheckIndices")));
     });
 }
 
@@ -46,6 +57,44 @@ fn resnet32_runs_wholly_on_the_gpu_and_gives_cloning_threads_the_same() {
 }
 
 #[test]
+fn a_classifier_runs_wholly_on_the_gpu_in_each_type() {
+    for (dtype, tolerance) in FLOATS {
+        let image = [("image", narrowed(&images(1, 2)["image"], dtype))].into();
+        let (predictor, _) =
+            compare_within(tolerance / 10.0, &engine(), mixed_classifier(dtype), &image);
+        assert_eq!(on_cpu(&predictor), [""; 0]);
+    }
+}
+
+#[test]
+fn an_encoder_is_fused_alike_in_each_type_and_leaves_only_its_positions_on_the_cpu() {
+    for (dtype, tolerance) in FLOATS {
+        let (predictor, _) =
+            compare_within(tolerance, &engine(), encoder(dtype), &sentences(1, [2, 9]));
+        // The length, the positions, and the checks of those and of the tokens.
+        assert_eq!(on_cpu(&predictor).len(), 5, "{:?}", on_cpu(&predictor));
+        // The mask and the embeddings. A layer has 6 products, attention, 2 norms and 4 views.
+        assert_eq!(predictor.placement().count() - 5, 7 + 13 * LAYERS, "{dtype}");
+    }
+}
+
+#[test]
+fn a_decoder_matches_the_cpu_in_each_type() {
+    for (dtype, tolerance) in FLOATS {
+        let (engine, mut before) = (engine(), None);
+        for tokens in [&[3, 1, 4, 1, 5][..], &[9]] {
+            let inputs = step(dtype, tokens, before.as_ref());
+            let inputs = inputs.iter().map(|(name, tensor)| (&**name, tensor.clone())).collect();
+            let (predictor, outputs) =
+                compare_within(2.0 * tolerance, &engine, decoder(dtype), &inputs);
+            // Two sizes, two ranges and the causal mask of those, and the check of the tokens.
+            assert_eq!(on_cpu(&predictor).len(), 9, "{:?}", on_cpu(&predictor));
+            before = Some(outputs);
+        }
+    }
+}
+
+#[test]
 #[ignore = "it downloads MiniLM"]
 fn minilm_leaves_only_shape_arithmetic_on_the_cpu() {
     let model = Graph::load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx").unwrap();
@@ -57,7 +106,9 @@ fn minilm_leaves_only_shape_arithmetic_on_the_cpu() {
     ];
     let (predictor, _) = compare(&engine(), model, &inputs.into());
     let shapes = ["Shape", "Gather", "Unsqueeze", "Slice"].map(|op| format!("/embeddings/{op}"));
-    assert_eq!(on_cpu(&predictor), shapes);
+    let (checks, others): (Vec<_>, Vec<_>) =
+        on_cpu(&predictor).into_iter().partition(|name| name.ends_with("/CheckIndices"));
+    assert_eq!((checks.len(), others), (3, shapes.iter().map(|it| &**it).collect()));
 }
 
 #[test]

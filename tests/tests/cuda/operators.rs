@@ -56,7 +56,7 @@ pub(crate) fn ends(call: &Call) -> Result<(DevicePtr, DevicePtr)> {
 }
 
 /// It declares its output's type, without which built-ins after it would run on the CPU.
-fn unary(name: &str) -> Operator {
+pub(crate) fn unary(name: &str) -> Operator {
     Operator::new("test", name).input(Port::new("x")).output(Port::new("y").types(&[DType::F32]))
 }
 

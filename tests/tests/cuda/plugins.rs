@@ -8,6 +8,7 @@ use opweave_plugin::{Call, Operator, Port};
 use opweave_tests::{compile, load, plugin, root};
 
 fn engine(device: Device, engine_type: EngineType) -> Engine {
+    opweave_tests::gpu();
     let mut config = Config::default();
     (config.device, config.engine_type) = (device, engine_type);
     Engine::new(config).unwrap()
@@ -122,7 +123,7 @@ fn a_plugin_built_for_version_1_0_launches_its_kernel() {
 #[test]
 fn an_isolated_cuda_kernel_is_refused_by_name() {
     let (mut config, folder) = (Config::default(), tempfile::tempdir().unwrap());
-    config.device = Device::Cuda(0);
+    config.device = opweave_tests::gpu();
     config.custom_op_isolation = opweave::Isolation::Process;
     config.custom_op_worker = Some(opweave_tests::built("timer")); // it travels with these tests
     let (engine, flags) = (Engine::new(config).unwrap(), ["-Wno-unused-parameter"]);

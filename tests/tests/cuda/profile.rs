@@ -70,7 +70,7 @@ fn runs_that_share_a_stream_do_not_overlap_there() {
     });
     let streams = by_stream(&trace);
     assert!(streams["upload"].len() >= 160);
-    assert!((0..4).all(|number| streams[&*format!("compute {number}")].len() >= 40));
+    assert!((0..3).all(|number| streams[&*format!("compute {number}")].len() >= 160 / 3));
 }
 
 /// The simulator does no work until something waits, so there a wait would leave nothing to drop.

@@ -1,55 +1,86 @@
 //! Watching the engine's calls of the driver, and changing their timing or their results.
 //!
-//! This program defines some of the driver's functions itself, so the linker sends cust's calls here.
+//! This program defines the driver's functions itself, so the engine finds these first.
 //! A spy sees the whole process, so it is for tests that run [`alone`](crate::alone).
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_void};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, RwLock};
 use std::{mem, thread};
 
-use crate::driver::NOT_READY;
+use crate::driver::{Handle, NOT_READY, real};
 
-type Handle = *mut c_void;
 type Meddler = Arc<dyn Fn(&str) -> Option<i32> + Send + Sync>;
 
 static SPY: RwLock<Option<Meddler>> = RwLock::new(None);
 
+/// Every parameter is an integer or a pointer, and so is passed in a word.
 macro_rules! intercept {
-    ($($name:ident($($parameter:ident: $type:ty),*);)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($parameter: $type),*) -> i32 {
-            type Function = unsafe extern "C" fn($($type),*) -> i32;
+    ($($name:ident($($parameter:ident),*);)*) => {
+        const WATCHED: &[&str] = &[$(stringify!($name)),*];
+        $(#[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($parameter: usize),*) -> i32 {
+            type Function = unsafe extern "C" fn($($parameter: usize),*) -> i32;
             static REAL: OnceLock<Function> = OnceLock::new();
-            // SAFETY: the driver's function of this name has this type.
+            // SAFETY: the driver's function of this name is called as this type is.
             let find = || unsafe { mem::transmute::<Handle, Function>(real(stringify!($name))) };
             let spy = SPY.read().unwrap().clone();
             let forged = spy.and_then(|spy| spy(stringify!($name)));
             // SAFETY: the caller's own arguments.
             forged.unwrap_or_else(|| unsafe { REAL.get_or_init(find)($($parameter),*) })
-        }
-    )*};
+        })*
+    };
 }
 
 intercept! {
-    cuInit(flags: u32);
-    cuCtxGetCurrent(context: Handle);
-    cuCtxSetCurrent(context: Handle);
-    cuEventRecord(event: Handle, stream: Handle);
-    cuEventSynchronize(event: Handle);
-    cuStreamQuery(stream: Handle);
-    cuStreamSynchronize(stream: Handle);
-    cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
-    cuMemFree_v2(address: u64);
-    cuMemFreeHost(address: Handle);
+    cuInit(a);
+    cuDriverGetVersion(a);
+    cuDeviceGetCount(a);
+    cuDeviceGet(a, b);
+    cuDeviceGetAttribute(a, b, c);
+    cuDeviceTotalMem_v2(a, b);
+    cuDevicePrimaryCtxRetain(a, b);
+    cuDevicePrimaryCtxRelease_v2(a);
+    cuCtxGetCurrent(a);
+    cuCtxSetCurrent(a);
+    cuCtxPushCurrent_v2(a);
+    cuCtxPopCurrent_v2(a);
+    cuCtxSynchronize();
+    cuStreamCreate(a, b);
+    cuStreamDestroy_v2(a);
+    cuStreamQuery(a);
+    cuStreamSynchronize(a);
+    cuStreamWaitEvent(a, b, c);
+    cuEventCreate(a, b);
+    cuEventDestroy_v2(a);
+    cuEventElapsedTime(a, b, c);
+    cuEventRecord(a, b);
+    cuEventSynchronize(a);
+    cuMemAlloc_v2(a, b);
+    cuMemAllocHost_v2(a, b);
+    cuMemFree_v2(a);
+    cuMemFreeHost(a);
+    cuMemcpyDtoDAsync_v2(a, b, c, d);
+    cuMemcpyDtoHAsync_v2(a, b, c, d);
+    cuMemcpyHtoDAsync_v2(a, b, c, d);
+    cuMemcpyPeerAsync(a, b, c, d, e, f);
+    cuModuleLoadDataEx(a, b, c, d, e);
+    cuModuleGetFunction(a, b, c);
+    cuModuleUnload(a);
+    cuFuncSetAttribute(a, b, c);
+    cuLaunchKernel(a, b, c, d, e, f, g, h, i, j, k);
+    cuGraphCreate(a, b);
+    cuGraphAddKernelNode(a, b, c, d, e);
+    cuGraphDestroy(a);
+    cuGraphInstantiateWithFlags(a, b, c);
+    cuGraphLaunch(a, b);
+    cuGraphExecDestroy(a);
 }
 
-fn real(name: &str) -> Handle {
-    let name = CString::new(name).unwrap();
-    // SAFETY: a terminated name.
-    let function = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
-    assert!(!function.is_null(), "the driver has no {name:?}");
-    function
+#[test]
+fn every_function_that_the_engine_calls_is_watched() {
+    let declarations = include_str!("../../../engine/runtime/src/device/driver/api.rs").lines();
+    let names = declarations.filter_map(|line| Some(line.strip_prefix("    ")?.split_once('(')?.0));
+    assert_eq!(names.filter(|name| name.starts_with("cu")).collect::<Vec<_>>(), WATCHED);
 }
 
 /// From now on `spy` gets the name of each call, and may give a result in the driver's place.
@@ -106,6 +137,11 @@ impl Spy {
 
     pub(crate) fn count(&self, name: &str) -> usize {
         self.0.0.lock().unwrap().calls.get(name).copied().unwrap_or(0)
+    }
+
+    /// The counts since they were last taken.
+    pub(crate) fn take(&self) -> BTreeMap<String, usize> {
+        mem::take(&mut self.0.0.lock().unwrap().calls)
     }
 
     /// How many calls have waited for a whole stream, or for the device as a free may.

@@ -7,13 +7,14 @@ use opweave::{Config, DType, Device, Engine, ErrorKind, Tensor};
 
 use crate::case::{self, Case};
 use crate::{
-    Feed, awkward_cases, check, engine, hostile, mismatch, run, stated_cases, with_results,
+    Feed, awkward_cases, check, engine, floats, hostile, mismatch, run, stated_cases, with_results,
 };
 
 const GPU: Device = Device::Cuda(0);
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 fn on_gpu(config: &mut Config) {
-    config.device = GPU;
+    config.device = opweave_tests::gpu();
 }
 
 /// By how much an element may be off beyond its own rounding. These operators subtract numbers
@@ -25,8 +26,11 @@ fn slack(case: &Case, expected: &Tensor) -> f64 {
     {
         return 0.0;
     }
-    let finite = expected.data::<f32>().unwrap().iter().filter(|x| x.is_finite());
-    1e-6 * f64::from(finite.fold(0.0, |most, x| x.abs().max(most)))
+    let (all, error) = floats(expected).unwrap();
+    // Tensor cores take the weights of attention in 16 bits.
+    let rounds_weights = case.operator.ends_with("Attention") && expected.dtype() != DType::F32;
+    let most = all.into_iter().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
+    most * if rounds_weights { error / 2.0 } else { 1e-6 }
 }
 
 /// Runs each case with each feed, and reports all that fail or do not run on `device`.
@@ -46,7 +50,7 @@ fn check_on(device: Device, engine: &Engine, cases: &[Case], feeds: &[Feed]) {
     let failure = |case: &Case| {
         let mut feeds = feeds.iter().filter(|feed| match **feed {
             Feed::Unaligned(at) | Feed::Temporary(at) => {
-                matches!(case.inputs.get(at), Some(Some(input)) if input.dtype() == DType::F32)
+                matches!(case.inputs.get(at), Some(Some(input)) if FLOATS.contains(&input.dtype()))
             }
             _ => true,
         });
@@ -73,6 +77,33 @@ fn every_path_of_every_kernel_matches_the_cpu() {
     check_on(GPU, &engine(on_gpu), &cases(include_str!("cuda.txt")), feeds.as_flattened());
 }
 
+/// The cases of a file that have `f32`, with another type in its place.
+fn cases_in(dtype: &str, file: &str) -> Vec<Case> {
+    let lines = file.lines().filter(|line| line.contains("f32[") && !line.starts_with('#'));
+    cases(&lines.collect::<Vec<_>>().join("\n").replace("f32[", &format!("{dtype}[")))
+}
+
+#[test]
+fn every_kernel_takes_16_bit_floats() {
+    let engine = engine(on_gpu);
+    let file = concat!(include_str!("cuda.txt"), include_str!("tensor_cores.txt"));
+    check_on(GPU, &engine, &cases_in("f16", file), &[Feed::KnownShape, Feed::Unaligned(0)]);
+    check_on(GPU, &engine, &cases_in("bf16", file), &[Feed::Weights]);
+    check_on(GPU, &engine, &cases_in("f16", include_str!("tensor_cores.txt")), &[Feed::Weights]);
+}
+
+#[test]
+fn a_gpu_without_tensor_cores_takes_them_too() {
+    // The simulator's second GPU is such a one.
+    let (engine, device) = (engine(on_gpu), Device::Cuda(1));
+    if engine.check_device(device).is_err() {
+        return assert!(opweave_tests::is_prebuilt(), "the simulator has two GPUs");
+    }
+    let engine = crate::engine(|config| config.device = device);
+    let cases = cases_in("f16", include_str!("tensor_cores.txt"));
+    check_on(device, &engine, &cases, &[Feed::Weights]);
+}
+
 #[test]
 fn every_tiling_matches_the_cpu() {
     check_on(GPU, &engine(on_gpu), &cases(include_str!("tilings.txt")), &[Feed::Weights]);
@@ -96,9 +127,14 @@ fn kernels_match_the_cpu_on_awkward_shapes() {
     cases.retain(|case| {
         operators.iter().any(|op| op.to_string() == case.operator && op.devices.contains(&"cuda"))
     });
-    let (floats, others): (Vec<_>, _) = (cases.into_iter())
-        .partition(|case| matches!(&case.expected, Some(Ok(all)) if all[0].dtype() == DType::F32));
-    check_on(GPU, &engine, &floats, &[Feed::Weights]);
+    let is_taken = |case: &Case| {
+        let is_float = FLOATS.contains(&case.inputs[0].as_ref().unwrap().dtype());
+        let is_result_taken =
+            |it: &Tensor| [&FLOATS[..], &[DType::I32, DType::Bool]].concat().contains(&it.dtype());
+        is_float && matches!(&case.expected, Some(Ok(all)) if is_result_taken(&all[0]))
+    };
+    let (taken, others): (Vec<_>, _) = cases.into_iter().partition(is_taken);
+    check_on(GPU, &engine, &taken, &[Feed::Weights]);
     check_on(Device::Cpu, &engine, &others, &[Feed::Weights]);
 }
 
@@ -113,7 +149,8 @@ fn what_a_kernel_declines_runs_on_the_cpu() {
         Clip | f32[9] ~ | f32[] -1\n\
         Expand | f32[2,1,2,1,2,1,2,1] ~ | i64[9] 2 2 2 2 2 2 2 2 2\n\
         Tile | f32[2,2,2,2,2] ~ | i64[5] 2 2 2 2 2\n\
-        Gather | i32[99] | i64[1] 2";
+        Div | i32[99] | i32[1] 2\n\
+        Add | f64[99] ~ | f64[99] ~";
     check_on(Device::Cpu, &engine(on_gpu), &cases(declined), &[Feed::KnownShape]);
 }
 

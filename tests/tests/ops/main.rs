@@ -1,7 +1,6 @@
 //! The built-in operators, through the public API. The cases are data; see [`case`].
 
 mod case;
-#[cfg(feature = "cuda")]
 mod cuda;
 mod hostile;
 mod manual;
@@ -85,9 +84,8 @@ enum Feed {
     Constants,
     /// The input at this position is a temporary, whose buffer the node may take over.
     Temporary(usize),
-    /// The input at this position is an `f32` view that starts one element into its buffer. Later
+    /// The input at this position is a view of floats that starts one element into its buffer. Later
     /// ones are constants.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     Unaligned(usize),
 }
 
@@ -117,7 +115,8 @@ fn graph(case: &Case, feed: Feed) -> (Graph, Vec<(String, Tensor)>) {
             continue;
         }
         if matches!(feed, Feed::Unaligned(at) if at == position) {
-            let whole = Tensor::from([&[f32::NAN], tensor.data().unwrap()].concat());
+            let bytes = [&[0xff; 8][..dtype.size()], tensor.bytes().unwrap()].concat();
+            let whole = Tensor::from_bytes(dtype, &[tensor.len() + 1], &bytes).unwrap();
             graph = rest_of(graph.input("whole", dtype, [whole.len()]), "whole", &name, shape);
             inputs.push(("whole".into(), whole));
             continue;

@@ -5,13 +5,14 @@ from opweave._call import call
 from opweave._engine import Stats, check_device, stats
 from opweave._graph import Graph
 from opweave._operator import Example, operator
-from opweave._opweave import Error, is_cancelled
+from opweave._opweave import Error, GpuArray, is_cancelled
 from opweave._plugin import Plugin, load_plugin
 from opweave._predictor import Predictor, ValueInfo
 
 __all__ = [
     "Error",
     "Example",
+    "GpuArray",
     "Graph",
     "Plugin",
     "Predictor",

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.ma import MaskedArray, is_masked
 from numpy.typing import NDArray
 
-from opweave._opweave import Offer, error
+from opweave._opweave import GpuArray, Offer, error
 
 if TYPE_CHECKING:
     from typing_extensions import CapsuleType
@@ -42,6 +42,7 @@ _NARROW = {
     "f4e2m1": ("float4_e2m1fn", "f32"),
 }
 _DLPACK_VERSION = (1, 0)
+_DLPACK_CUDA = 2
 # Any bytes survive the way out and back in.
 _UTF8 = ("utf-8", "surrogateescape")
 
@@ -116,7 +117,7 @@ def _holds_arrays(items: Sequence[Any]) -> bool:
 
 def to_output(name: str, value: _Output) -> Any:
     """An output as an array, a list, a dict or `None`."""
-    if value is None or isinstance(value, dict):
+    if value is None or isinstance(value, dict | GpuArray):
         return value
     if isinstance(value, list):
         are_maps = bool(value) and type(value[0]) is dict
@@ -204,7 +205,7 @@ def _from_list(given: Any, wanted: np.dtype[Any]) -> NDArray[Any]:
     return array
 
 
-def _numbers(array: NDArray[Any], dtype: str) -> CapsuleType:
+def _numbers(array: NDArray[Any], dtype: str) -> CapsuleType | GpuArray:
     if dtype == "bf16" and array.dtype.name in ("float32", "bfloat16"):
         array = array.astype(np.float64)
     if dtype in _NARROW and array.dtype.name == _NARROW[dtype][0]:
@@ -218,9 +219,14 @@ def _numbers(array: NDArray[Any], dtype: str) -> CapsuleType:
         return _capsule(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
-def _capsule(producer: Any) -> CapsuleType:
+def _capsule(producer: Any) -> CapsuleType | GpuArray:
+    if isinstance(producer, GpuArray):
+        return producer
+    place = getattr(producer, "__dlpack_device__", None)
+    # The engine reads a GPU's tensor on the default stream, so the producer makes that one wait.
+    stream = {"stream": 1} if place and place()[0] == _DLPACK_CUDA else {}
     try:
-        capsule = producer.__dlpack__(max_version=_DLPACK_VERSION)
+        capsule = producer.__dlpack__(max_version=_DLPACK_VERSION, **stream)
     except TypeError:  # It is from before DLPack 1.0.
-        capsule = producer.__dlpack__()
+        capsule = producer.__dlpack__(**stream)
     return cast("CapsuleType", capsule)

@@ -1,6 +1,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, final
 
+from numpy.typing import NDArray
 from typing_extensions import CapsuleType
 
 __all__ = [
@@ -27,10 +28,10 @@ __all__ = [
 ]
 
 _Strings: TypeAlias = tuple[list[int], list[bytes]]
-_Value: TypeAlias = CapsuleType | _Strings | list[_Value] | dict[str, _Value] | None
+_Value: TypeAlias = CapsuleType | GpuArray | _Strings | list[_Value] | dict[str, _Value] | None
 _Narrow: TypeAlias = tuple[str, CapsuleType]
 _Map: TypeAlias = dict[int | str, object]
-_Output: TypeAlias = CapsuleType | _Strings | _Narrow | list[_Output] | _Map | None
+_Output: TypeAlias = CapsuleType | GpuArray | _Strings | _Narrow | list[_Output] | _Map | None
 _Description: TypeAlias = tuple[str, list[str], list[int | str | None] | None]
 
 VERSION: str
@@ -70,7 +71,7 @@ class Engine:
         self,
         graph: str,
         math_threads: int | None,
-        device: str | None,
+        device_and_its_outputs: tuple[str | None, list[str]],
         seed: int,
         outputs: list[str] | None,
     ) -> tuple[Predictor, list[str]]: ...
@@ -127,6 +128,25 @@ class Job:
     def start(self) -> Awaitable[object]: ...
     def finish(self, returned: object) -> None: ...
     def fail(self, exception: BaseException) -> None: ...
+
+@final
+class GpuArray:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    def numpy(self) -> NDArray[Any]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> CapsuleType: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 @final
 class Offer:

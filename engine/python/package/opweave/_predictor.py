@@ -67,6 +67,7 @@ class Predictor:
     # The functions and classes among its plugins.
     _operators: Sequence[Callable[..., Any]] = ()
     _only_outputs: list[str] | None = None
+    _device_outputs: Sequence[str] = ()
     # In a pickle: those of the files that it was made from.
     _digests: list[str] | None = None
 
@@ -78,6 +79,7 @@ class Predictor:
         outputs: Iterable[str] | None = None,
         math_threads: int | None = None,
         device: str | None = None,
+        device_outputs: Iterable[str] = (),
         seed: int = 0,
     ) -> None:
         """Reads and plans a graph.
@@ -90,12 +92,15 @@ class Predictor:
                 also be that of a value inside the graph.
             math_threads: How many threads one operator may keep busy.
             device: `"cpu"`, `"cuda"` or `"cuda:N"`, in place of `OPWEAVE_DEVICE`.
+            device_outputs: The outputs that stay on a GPU, as `GpuArray`s. A name that ends in `*`
+                stands for all that start so.
             seed: What the seeds that operators see are derived from.
         """
         if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
             raise TypeError("plugins must be a list of paths, (path, options) pairs or Plugins")
-        if isinstance(outputs, str):
-            raise TypeError("outputs must be a list of names")
+        for name, names in ("outputs", outputs), ("device_outputs", device_outputs):
+            if isinstance(names, str):
+                raise TypeError(f"{name} must be a list of names")
         if isinstance(graph, Graph):
             graph, plugins = copy.copy(graph), [*plugins, *graph._operators]
         elif isinstance(graph, str | os.PathLike):
@@ -109,6 +114,7 @@ class Predictor:
         libraries = [it for it in understood if isinstance(it, Plugin)]
         self._operators = _distinct([it for it in understood if isinstance(it, Definition)])
         self._only_outputs = None if outputs is None else list(outputs)
+        self._device_outputs = list(device_outputs)
         self._replaceable = frozenset(absolute(it.path) for it in libraries if it.replaceable)
         self._isolated = {absolute(plugin.path): plugin.isolated for plugin in libraries}
         self._recipe = _Recipe(
@@ -237,7 +243,8 @@ class Predictor:
     def _plan(self) -> _opweave.Predictor:
         engine, recipe = _engine.get(), self._recipe
         self._load_plugins()
-        how = recipe["math_threads"], recipe["device"], recipe["seed"], self._only_outputs
+        device = recipe["device"], list(self._device_outputs)
+        how = recipe["math_threads"], device, recipe["seed"], self._only_outputs
         with self._own_operators():
             if isinstance(graph := recipe["graph"], Graph):
                 native, paths = _plan_graph(graph, lambda path: engine.predictor(path, *how))

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 use crate::base::{Error, Result, ensure};
 use crate::graph::{Dim, Graph, Input, container_name, item_types};
 use crate::operator::host::PredictorSettings;
-use crate::plan::{Plan, PlanOptions};
+use crate::plan::{Home, Plan, PlanOptions};
 use crate::tensor::Tensor;
+use crate::tensor::memory::Pool;
 
 /// For a graph whose constants a run may replace. Most runs replace none, so their plan folds and
 /// packs them. The first run that does gets a second plan, in which they are all inputs.
@@ -83,6 +84,22 @@ pub(super) fn check(plan: &Plan, given: Vec<Option<Tensor>>) -> Result<Vec<Tenso
         check_named_sizes(&plan.inputs, &tensors)?;
     }
     Ok(tensors)
+}
+
+/// Copies each input that is on a GPU, unless the plan can read it where it is. This blocks.
+#[inline(never)]
+pub(super) fn bring_home(plan: &Plan, tensors: &mut [Tensor], host: &Arc<Pool>) -> Result<()> {
+    for ((tensor, home), input) in tensors.iter_mut().zip(&plan.homes).zip(&plan.inputs) {
+        let brought = match home {
+            _ if tensor.is_on_host() => continue,
+            Home::Anywhere => continue,
+            Home::Gpu(gpu) if gpu.owns(tensor) => continue,
+            Home::Gpu(gpu) if gpu.device() == tensor.device() => gpu.adopt(tensor),
+            Home::Gpu(_) | Home::Host => tensor.on_host_in(|bytes| host.storage(bytes)),
+        };
+        *tensor = brought.map_err(|error| error.context(format_args!("input `{}`", input.name)))?;
+    }
+    Ok(())
 }
 
 fn check_named_sizes(inputs: &[Input], tensors: &[Tensor]) -> Result<()> {

@@ -26,6 +26,9 @@ pub struct PredictorOptions {
     pub math_threads: Option<usize>,
     /// Where its nodes run, in place of the engine's setting.
     pub device: Option<Device>,
+    /// The outputs that [stay on that device](Tensor::device), to be inputs of a later run say. A name
+    /// that ends in `*` stands for all that start so. Other outputs are in host memory.
+    pub device_outputs: Vec<String>,
     /// What the seeds that operators see are derived from.
     pub seed: u64,
     /// Keeps what [`Predictor::after_fork`] needs: the attributes and constants of plugins' nodes.
@@ -68,11 +71,13 @@ impl Predictor {
         if engine.scheduler().is_inherited() {
             return Err(Error::misuse("this engine was inherited through a fork: make a new one"));
         }
-        let &PredictorOptions { math_threads, device, seed, survives_fork } = options;
+        let &PredictorOptions { math_threads, device, ref device_outputs, seed, survives_fork } =
+            options;
         let settings = engine.predictor_settings(math_threads)?;
         let device = device.unwrap_or(settings.device);
         settings.resources.gpus.get(device)?;
-        let settings = Arc::new(PredictorSettings { device, ..settings });
+        let device_outputs = device_outputs.as_slice().into();
+        let settings = Arc::new(PredictorSettings { device, device_outputs, ..settings });
         let options = PlanOptions { survives_fork, ..plan_options(engine) };
         let optional = OptionalInputs::of(&graph);
         let mut plan = Arc::new(Plan::new(graph, &settings, options)?);
@@ -122,15 +127,13 @@ impl Predictor {
         kernels.map(|kernel| (kernel.name.as_str(), kernel.device()))
     }
 
-    /// Whether a run only computes: no operator may block, finishes later or is isolated, and nothing is on a GPU.
+    /// Whether a run only computes: no operator may block, finishes later or is isolated.
     #[doc(hidden)]
     pub fn never_waits(&self) -> bool {
         self.plan.all_steps().iter().all(|step| {
-            let computes = |kernel: &Arc<Kernel>| {
-                let operator = &kernel.operator;
-                kernel.gpu().is_none() && !operator.finishes_later && !operator.is_isolated()
-            };
-            !step.may_block() && (step.flow().is_some() || step.kernel().is_some_and(computes))
+            let computes =
+                |it: &Arc<Kernel>| !it.operator.finishes_later && !it.operator.is_isolated();
+            !step.may_block() && step.kernel().is_none_or(computes)
         })
     }
 
@@ -221,7 +224,10 @@ impl Predictor {
             }
             optional.fill_in(&mut given[required..]);
         }
-        let inputs = inputs::check(&plan, given)?;
+        let mut inputs = inputs::check(&plan, given)?;
+        if !inputs.iter().all(Tensor::is_on_host) {
+            inputs::bring_home(&plan, &mut inputs, &self.settings.resources.host)?;
+        }
         // The first run for the seed 0 has the seed 0.
         let seed = derive_seed(self.seed, self.runs.fetch_add(1, Relaxed)) ^ derive_seed(0, 0);
         let (predictor, settings) =

@@ -4,6 +4,7 @@
 mod absent;
 #[cfg(feature = "cuda")]
 mod driver;
+mod exchange;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,22 +12,38 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 #[cfg(not(feature = "cuda"))]
-pub(crate) use self::absent::{Gpu, Uses};
+pub(crate) use self::absent::{Gpu, Recording, Tape, Uses};
 #[cfg(feature = "cuda")]
-pub(crate) use self::driver::{Gpu, Uses};
+pub(crate) use self::driver::{Gpu, Recording, Tape, Uses};
 use crate::base::{Device, Error, ErrorKind, Result};
 use crate::tensor::Tensor;
 use crate::tensor::memory::{Allocation, Limit, Storage};
 use crate::trace::Meter;
 
 /// How many streams of each GPU run kernels. They are named by any number, modulo this.
-pub(crate) const COMPUTE_STREAMS: usize = 4;
+pub(crate) const COMPUTE_STREAMS: usize = 3;
 
 /// What work on a stream does with memory.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
     Read,
     Write,
+}
+
+/// What gets tensors once they have been downloaded.
+pub(crate) type Done = Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>;
+
+/// Where a replay finds an input.
+pub(crate) enum Feed<'t> {
+    FromHost(&'t Tensor),
+    FromDevice(&'t Tensor),
+}
+
+/// What a replay does with an output.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Delivery {
+    ToHost,
+    ToDevice,
 }
 
 // For device memory and pinned memory: the GPU's work on it.
@@ -54,7 +71,8 @@ impl Tensor {
 
 /// An engine's GPUs, each of which is opened when it is first asked for.
 pub(crate) struct Gpus {
-    limit: Arc<Limit>,
+    /// That of host memory, and the most bytes on each GPU.
+    limits: (Arc<Limit>, usize),
     is_naive: bool,
     /// There is one if the engine writes a trace.
     tracer: Option<Arc<Meter>>,
@@ -63,8 +81,12 @@ pub(crate) struct Gpus {
 }
 
 impl Gpus {
-    pub(crate) fn new(limit: Arc<Limit>, is_naive: bool, tracer: Option<Arc<Meter>>) -> Self {
-        Self { limit, is_naive, tracer, open: Mutex::default(), next_stream: AtomicUsize::new(0) }
+    pub(crate) fn new(
+        limits: (Arc<Limit>, usize),
+        is_naive: bool,
+        tracer: Option<Arc<Meter>>,
+    ) -> Self {
+        Self { limits, is_naive, tracer, open: Mutex::default(), next_stream: AtomicUsize::new(0) }
     }
 
     /// `None` for the CPU.
@@ -77,7 +99,7 @@ impl Gpus {
         if !open.iter().any(|gpu| gpu.device() == device) {
             open.push(Arc::new(Gpu::open(
                 index,
-                &self.limit,
+                &self.limits,
                 self.is_naive,
                 self.tracer.as_ref(),
             )?));

@@ -14,11 +14,13 @@ mod ending;
 mod ordered;
 mod pending;
 mod push;
+mod replay;
 mod segment;
 mod shares;
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::thread::ThreadId;
 
 use opweave_scheduler::{Context, Scheduler};
 use parking_lot::Mutex;
@@ -71,6 +73,8 @@ pub(crate) struct Run {
     running: Box<[AtomicUsize]>,
     /// What has become of its [turns](ordered) at ordered state.
     turns: AtomicU8,
+    /// The thread that only waits for it, with no deadline, and so may wait for a GPU itself.
+    caller: OnceLock<ThreadId>,
 }
 
 impl Run {
@@ -106,6 +110,7 @@ impl Run {
             stopper: OnceLock::new(),
             running,
             turns,
+            caller: OnceLock::new(),
         };
         inputs.into_iter().enumerate().for_each(|(slot, tensor)| run.store(slot, tensor));
         Arc::new(run)
@@ -190,7 +195,11 @@ impl Run {
 
     #[inline]
     fn store(&self, slot: ValueId, tensor: Tensor) {
-        let reads_left = self.plan.reads[slot];
+        self.store_for(self.plan.reads[slot], slot, tensor);
+    }
+
+    #[inline]
+    fn store_for(&self, reads_left: u32, slot: ValueId, tensor: Tensor) {
         if reads_left > 0 {
             *self.slots[slot].lock() = Slot { tensor: Some(tensor), reads_left };
         }

@@ -1,6 +1,7 @@
 //! Pushing a run's operations, and blocking until they have ended.
 
 use std::sync::Arc;
+use std::thread;
 
 use opweave_scheduler::{Batch, Scope, Var, Wait};
 
@@ -17,7 +18,12 @@ impl Run {
     pub(crate) fn execute(self: Arc<Self>, executor: Executor<'_>) -> Result<Tensors> {
         let scheduler = executor.scheduler;
         match scheduler.enclosing_scope()? {
-            None => self.execute_in(&scheduler.scope(), true)?,
+            None => {
+                if self.plan.streams > 0 && self.settings.deadline.is_none() {
+                    _ = self.caller.set(thread::current().id());
+                }
+                self.execute_in(&scheduler.scope(), true)?;
+            }
             Some(scope) => {
                 // This thread may be inside one of the run's operators when the deadline passes.
                 let _alarm = self.set_alarm(executor)?;

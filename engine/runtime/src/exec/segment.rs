@@ -7,7 +7,7 @@ use opweave_scheduler::Context;
 use super::ordered::Turn;
 use super::{NOT_RUNNING, Run};
 use crate::base::Result;
-use crate::device::Gpu;
+use crate::device::{Gpu, Tape};
 use crate::operator::host::{
     Caller, Frame, Inputs, Kernel, Outputs, RawInputs, States, derive_seed, fit,
 };
@@ -29,9 +29,26 @@ impl Run {
         turn: Option<Turn>,
         context: &Context<'_>,
     ) -> Result<()> {
-        let steps = &self.plan.segments[number].steps;
+        let (segment, predictor) = (&self.plan.segments[number], &self.predictor);
         self.check_is_wanted(context)?;
-        turn.map_or(Ok(()), |turn| turn.take(steps[0]))?;
+        turn.map_or(Ok(()), |turn| turn.take(segment.steps[0]))?;
+        match &segment.stretch {
+            // A trace times each node.
+            Some(stretch) if predictor.resources.replays && predictor.meter.is_none() => {
+                self.stretch(number, stretch, context)
+            }
+            _ => self.steps(number, &segment.steps, None, context),
+        }
+    }
+
+    /// Runs some steps of a segment. With a tape, their work for the GPU is only taken down.
+    pub(super) fn steps(
+        self: &Arc<Self>,
+        number: usize,
+        steps: &[usize],
+        tape: Option<&Arc<Tape>>,
+        context: &Context<'_>,
+    ) -> Result<()> {
         let caller = Caller::new(&self.predictor, self.settings, Some(context));
         let caller = Caller { stopper: self.stopper.get(), ..caller };
         let (mut frame, mut forwarded) = (None, Forwarded::default());
@@ -55,6 +72,9 @@ impl Run {
                         return self.check_is_wanted(context);
                     }
                     let frame = frame.get_or_insert_with(|| Frame::borrowing(kernel, caller));
+                    if tape.is_some() {
+                        frame.tape = tape.cloned();
+                    }
                     if !self.gather(step, &mut frame.inputs, &mut forwarded) {
                         continue;
                     }
@@ -73,7 +93,7 @@ impl Run {
                             None => {}
                         }
                     });
-                    match kernel.gpu().filter(|_| step.signals) {
+                    match kernel.gpu().filter(|_| step.signals && tape.is_none()) {
                         Some(gpu) => called.and_then(|()| gpu.signal(stream)),
                         None => called,
                     }
@@ -82,13 +102,16 @@ impl Run {
                     entered = None;
                     self.flow(at, flow, &mut forwarded, context)
                 }
-                Action::Upload(gpu) => self.copy(step, &mut forwarded, |tensor| gpu.upload(tensor)),
+                Action::Upload(gpu) => self.copy(step, &mut forwarded, |tensor| {
+                    tape.map_or_else(|| gpu.upload(tensor), |tape| tape.upload(tensor))
+                }),
                 Action::Transfer(from, to) => {
                     self.copy(step, &mut forwarded, |tensor| from.copy_to(to, tensor, stream))
                 }
                 Action::Download(gpu) => {
+                    self.store_forwarded(&mut forwarded);
                     self.download([number, at], gpu, stream, context);
-                    return self.check_is_wanted(context);
+                    Ok(())
                 }
             };
             result.unwrap_or_else(|error| self.fail(at, error));
@@ -167,7 +190,7 @@ impl Run {
         Ok(())
     }
 
-    /// Starts a download, which is a segment of its own and holds no thread while it waits.
+    /// Starts a download, which ends its segment and holds no thread while it waits.
     #[inline(never)]
     fn download(
         self: &Arc<Self>,
@@ -177,11 +200,9 @@ impl Run {
         context: &Context<'_>,
     ) {
         if let Some(tensor) = self.load(&self.plan.steps[at].inputs[0]) {
-            let done = self.finish_later([number, at], context);
+            let done = self.finish_later([number, at], None, context);
             let done = move |copy: Result<Tensor>| done(copy.map(|copy| [copy].into()));
             gpu.download(&tensor, stream, &self.predictor.resources.host, Box::new(done));
-        } else {
-            self.note_running(number, NOT_RUNNING);
         }
     }
 
@@ -196,21 +217,23 @@ impl Run {
     ) {
         let mut inputs = Inputs::new();
         if self.gather(&self.plan.steps[at], &mut inputs, &mut Forwarded::default()) {
-            kernel.call_then(inputs, caller, self.finish_later([number, at], context));
+            kernel.call_then(inputs, caller, self.finish_later([number, at], None, context));
         } else {
             self.note_running(number, NOT_RUNNING);
         }
     }
 
-    /// Keeps a step's operation open until what this returns is given the step's outputs.
-    fn finish_later(
+    /// Keeps a step's operation open until what this returns is given the step's outputs, or those
+    /// for other slots.
+    pub(super) fn finish_later(
         self: &Arc<Self>,
         [number, at]: [usize; 2],
+        slots: Option<Vec<ValueId>>,
         context: &Context<'_>,
     ) -> impl FnOnce(Result<Outputs>) + Send + Sync + 'static {
         let (run, token) = (self.clone(), context.finish_later());
         move |outputs| {
-            let slots = run.plan.steps[at].outputs.iter();
+            let slots = slots.as_ref().unwrap_or(&run.plan.steps[at].outputs).iter();
             match outputs {
                 Ok(outputs) => {
                     slots.zip(outputs).for_each(|(&slot, tensor)| run.store(slot, tensor))

@@ -21,6 +21,8 @@ pub(crate) struct Resources {
     pub(crate) pool_threads: usize,
     pub(crate) max_pending: usize,
     pub(crate) is_naive: bool,
+    /// Whether repeated work on a GPU is recorded and replayed.
+    pub(crate) replays: bool,
     /// `CUSTOM_OP_TIMEOUT_MS` and `CUSTOM_OP_LIMITS`.
     pub(crate) call_timeout: Option<Duration>,
     pub(crate) limits: Arc<[(String, usize)]>,
@@ -38,7 +40,7 @@ impl Resources {
         let limit = Limit::new(config.memory_limit);
         let is_naive = config.engine_type == EngineType::Naive;
         let tracer = profile.as_deref().map(Profile::meter);
-        let gpus = Arc::new(Gpus::new(limit.clone(), is_naive, tracer));
+        let gpus = Arc::new(Gpus::new((limit.clone(), config.gpu_memory_limit), is_naive, tracer));
         gpus.get(config.device)?;
         // Naive mode starts no thread.
         let reaper =
@@ -51,6 +53,8 @@ impl Resources {
             pool_threads: config.cpu_threads,
             max_pending: config.max_pending,
             is_naive,
+            replays: !is_naive
+                && !config.skip_passes.iter().any(|it| it == "replay" || it == "all"),
             call_timeout: Some(config.custom_op_timeout).filter(|timeout| !timeout.is_zero()),
             limits: config.custom_op_limits.clone().into(),
             worker_restarts: Arc::default(),

@@ -53,8 +53,10 @@ mod tests {
     fn only_many_branches_between_the_same_segments_are_bundled() {
         // A source, 11 branches, and a join that leaves out the last. The third may not share.
         let after = [vec![vec![]], vec![vec![0]; 11], vec![(1..=10).collect()]].concat();
-        let segments: Vec<_> =
-            (0..).zip(after).map(|(step, after)| Segment { steps: vec![step], after }).collect();
+        let segments: Vec<_> = (0..)
+            .zip(after)
+            .map(|(step, after)| Segment { steps: vec![step], after, stretch: None })
+            .collect();
         let found = bundles(&segments, |segment| segment.steps != [3]);
         let found: Vec<_> = found.iter().map(|it| (&it.segments[..], &it.after[..])).collect();
         let many = [1, 2, 4, 5, 6, 7, 8, 9, 10];

@@ -62,6 +62,7 @@ impl Plan {
         Ok(Self {
             steps: self.steps.iter().map(step).collect::<Result<_>>()?,
             inputs: self.inputs.clone(),
+            homes: self.homes.clone(),
             outputs: self.outputs.clone(),
             inferred: self.inferred.clone(),
             reads: self.reads.clone(),

@@ -9,17 +9,21 @@ mod describe;
 mod folding;
 mod fork;
 mod fuse;
+mod home;
 mod infer;
 mod lower;
 mod node;
 mod place;
 mod segment;
 mod sizes;
+mod span;
 mod streams;
+mod stretch;
 mod usage;
 
 use std::sync::Arc;
 
+use opweave_abi as abi;
 use opweave_scheduler::{Group, Name};
 
 use self::bundle::Bundle;
@@ -27,8 +31,11 @@ use self::control::Flow;
 pub use self::describe::GraphInfo;
 pub(crate) use self::describe::describe;
 use self::fork::Recipe;
+pub(crate) use self::home::Home;
 use self::node::FlatNode;
 use self::place::Weights;
+pub(crate) use self::span::{Choice, Replay, Span};
+pub(crate) use self::stretch::Stretch;
 use crate::base::{Origin, Result};
 use crate::device::Gpu;
 use crate::graph::{Graph, Input, ValueInfo};
@@ -80,6 +87,8 @@ impl Flat {
 pub(crate) struct Plan {
     /// Input `n` goes into slot `n`.
     pub(crate) inputs: Vec<Input>,
+    /// Where each input may be.
+    pub(crate) homes: Vec<Home>,
     /// Whether a run must check that its inputs' sizes of one name are equal.
     pub(crate) ties_named_sizes: bool,
     pub(crate) outputs: Vec<(Arc<str>, Source)>,
@@ -145,6 +154,15 @@ pub(crate) struct Step {
     is_light: bool,
     /// Whether it keeps the whole compute pool busy by itself.
     fills_the_pool: bool,
+    host_work: Option<HostWork>,
+}
+
+/// What the host computes for the kernels of a GPU, as it enqueues them.
+#[derive(Clone, Copy, PartialEq)]
+enum HostWork {
+    /// It is the same whenever the shapes are.
+    Shapes,
+    Indices,
 }
 
 #[derive(Clone)]
@@ -182,7 +200,12 @@ impl Step {
             group,
             is_light,
             fills_the_pool,
+            host_work: None,
         }
+    }
+
+    fn reads_only_the_shape(&self, input: usize) -> bool {
+        self.kernel().is_some_and(|it| it.operator.input(input).has(abi::PORT_SHAPE_ONLY))
     }
 
     pub(crate) fn kernel(&self) -> Option<&Arc<Kernel>> {
@@ -245,6 +268,7 @@ pub(crate) struct Segment {
     pub(crate) steps: Vec<usize>,
     /// The segments that must end first.
     pub(crate) after: Vec<usize>,
+    pub(crate) stretch: Option<Arc<Stretch>>,
 }
 
 impl Plan {
@@ -268,7 +292,8 @@ impl Plan {
         control::extract(&mut flat.nodes, &flat.values);
         flat.each_graph(&mut |flat| fuse::fuse(flat, settings, is_on));
         let mut weights = Weights::default();
-        let placed = place::place(flat, settings, &mut weights, options.survives_fork)?;
+        let devices = place::output_devices(&flat, settings)?;
+        let placed = place::place(flat, &devices, settings, &mut weights, options.survives_fork)?;
         let (ties_named_sizes, _weights) = (!names_are_hints, weights.into_reservations());
         let plan = Self { inputs, inferred, ties_named_sizes, _weights, ..placed };
         place::report(&plan, settings.device);
@@ -288,20 +313,25 @@ impl Plan {
                 reads[value] += 1;
             }
         }
-        let ordered_steps = (0..steps.len()).filter(|&at| steps[at].has_ordered_state()).collect();
         let (waits, may_block) = (steps.iter().any(Step::waits), steps.iter().any(Step::may_block));
-        let mut plan =
-            Self { outputs, reads, steps, ordered_steps, waits, may_block, ..Self::default() };
+        let mut plan = Self { outputs, reads, steps, waits, may_block, ..Self::default() };
+        let mut needs = plan.needs();
+        let stretches = stretch::gather(&mut plan.steps, &needs);
+        if !stretches.is_empty() {
+            needs = plan.needs();
+        }
+        let has_ordered_state = |&at: &usize| plan.steps[at].has_ordered_state();
+        plan.ordered_steps = (0..plan.steps.len()).filter(has_ordered_state).collect();
+        plan.homes = plan.find_homes();
         plan.has_timed_calls = plan.steps.iter().any(|step| {
             step.kernel().is_some_and(|kernel| kernel.timeout.is_some())
                 || step.flow().is_some_and(|flow| flow.plans().any(|it| it.has_timed_calls))
         });
-        let needs = plan.needs();
         plan.streams = streams::assign(&mut plan.steps, &needs);
-        plan.segments = segment::segments(&plan.steps, needs);
+        plan.segments = segment::segments(&plan.steps, needs, stretches);
         plan.bundles = bundle::bundles(&plan.segments, |segment| {
             let first = &plan.steps[segment.steps[0]];
-            !first.may_block() && !first.stands_alone()
+            !first.may_block() && !first.stands_alone() && segment.stretch.is_none()
         });
         let is_small =
             |source: &Source| !matches!(source, Source::Constant(it) if it.len() > BRIEF_ELEMENTS);

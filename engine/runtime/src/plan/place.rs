@@ -1,13 +1,15 @@
 //! Creates each node's kernel on a device, and adds the copies between devices.
 
 use std::collections::HashMap;
+use std::iter;
 use std::sync::Arc;
 
 use opweave_abi as abi;
 
-use super::control::{Control, Flow};
-use super::{Action, Flat, FlatNode, Plan, Recipe, Source, Step, ValueId};
-use crate::base::{Device, ErrorKind, Result, list};
+use super::control::{Control, Flow, Kind};
+use super::home::{self, Arithmetic, Home};
+use super::{Action, Flat, FlatNode, HostWork, Plan, Recipe, Source, Step, ValueId};
+use crate::base::{Device, Error, ErrorKind, Result, ensure, list};
 use crate::operator::PortInfo;
 use crate::operator::Resources;
 use crate::operator::host::{Kernel, Known, PredictorSettings, SharedBlocks};
@@ -34,13 +36,46 @@ impl Weights {
     }
 }
 
+/// Where the predictor's options want each output of the outermost graph.
+pub(super) fn output_devices(flat: &Flat, settings: &PredictorSettings) -> Result<Vec<Device>> {
+    let names = || flat.outputs.iter().map(|(name, _)| &**name);
+    let matches = |pattern: &str, name: &str| {
+        pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
+    };
+    for pattern in settings.device_outputs.iter() {
+        ensure!(
+            names().any(|name| matches(pattern, name)),
+            "`device_outputs` names `{pattern}`, but the graph's outputs are {}",
+            list(names())
+        );
+    }
+    let device = |(name, value): &(Arc<str>, ValueId)| {
+        let stays = settings.device_outputs.iter().any(|pattern| matches(pattern, name));
+        let device = if stays { settings.device } else { Device::Cpu };
+        let refused =
+            flat.values[*value].dtype.filter(|it| *it == DType::String || it.is_container());
+        match refused.filter(|_| device != Device::Cpu) {
+            Some(dtype) => {
+                Err(Error::invalid(format!("output `{name}` is {dtype}, which cannot be on a GPU")))
+            }
+            None => Ok(device),
+        }
+    };
+    flat.outputs.iter().map(device).collect()
+}
+
+/// Outputs beyond `output_devices` go to the host.
 pub(super) fn place(
     mut flat: Flat,
+    output_devices: &[Device],
     settings: &PredictorSettings,
     weights: &mut Weights,
     survives_fork: bool,
 ) -> Result<Plan> {
     let resources = &settings.resources;
+    let is_on_gpu = |node: &FlatNode| node.device.unwrap_or(settings.device) != Device::Cpu;
+    let arithmetic =
+        flat.nodes.iter().any(is_on_gpu).then(|| Arithmetic::of(&flat, settings.device));
     let (nodes, outputs) = (std::mem::take(&mut flat.nodes), std::mem::take(&mut flat.outputs));
     let mut uses_left = vec![0_usize; flat.values.len()];
     let used = nodes.iter().flat_map(|node| node.inputs.iter().flatten());
@@ -51,8 +86,17 @@ pub(super) fn place(
 
     let devices = vec![Device::Cpu; flat.values.len()];
     let (steps, copies) = Default::default();
-    let mut placer =
-        Placer { settings, resources, flat, devices, steps, copies, weights, survives_fork };
+    let mut placer = Placer {
+        settings,
+        resources,
+        flat,
+        arithmetic,
+        devices,
+        steps,
+        copies,
+        weights,
+        survives_fork,
+    };
     for mut node in nodes {
         let placed = match node.control.take() {
             Some(control) => placer.control(&node, *control),
@@ -66,9 +110,9 @@ pub(super) fn place(
         });
         placer.weights.packed.recycle(spent);
     }
-    let outputs = outputs
-        .into_iter()
-        .map(|(name, value)| Ok((name, placer.source(value, Some(Device::Cpu))?)));
+    let devices = output_devices.iter().copied().chain(iter::repeat(Device::Cpu));
+    let outputs = (outputs.into_iter().zip(devices))
+        .map(|((name, value), device)| Ok((name, placer.source(value, Some(device))?)));
     let outputs = outputs.collect::<Result<Vec<_>>>()?;
     Ok(Plan::of_steps(placer.steps, outputs, placer.devices.len()))
 }
@@ -77,20 +121,27 @@ pub(super) fn report(plan: &Plan, device: Device) {
     tracing::debug!("built-in operators use the instruction set {}", opweave_ops::simd_in_use());
     let mut steps = plan.all_steps();
     steps.retain(|step| step.flow().is_none());
-    let (on_gpu, on_cpu): (Vec<_>, Vec<_>) =
-        steps.iter().filter_map(|step| step.kernel()).partition(|kernel| kernel.gpu().is_some());
-    if device == Device::Cpu && on_gpu.is_empty() {
+    let kernels = || steps.iter().filter_map(|step| Some((step.kernel()?, step.host_work)));
+    let on_gpu = kernels().filter(|(kernel, _)| kernel.gpu().is_some()).count();
+    if device == Device::Cpu && on_gpu == 0 {
         return;
     }
-    let (copies, on_gpu) = (steps.len() - on_gpu.len() - on_cpu.len(), on_gpu.len());
-    let on_cpu = list(on_cpu.iter().map(|kernel| &kernel.name));
-    tracing::info!("{on_gpu} nodes run on the GPU, with {copies} copies; on the CPU: {on_cpu}");
+    let (copies, arithmetic) =
+        (steps.len() - kernels().count(), kernels().flat_map(|it| it.1).count());
+    let others = kernels().filter(|(kernel, work)| kernel.gpu().is_none() && work.is_none());
+    tracing::info!(
+        "{on_gpu} nodes run on the GPU, with {copies} copies, and {arithmetic} compute shapes or \
+         indices for it; others on the CPU: {}",
+        list(others.map(|(kernel, _)| &kernel.name))
+    );
 }
 
 struct Placer<'r> {
     settings: &'r PredictorSettings,
     resources: &'r Resources,
     flat: Flat,
+    /// There is none for a graph that runs on the CPU alone.
+    arithmetic: Option<Arithmetic>,
     /// For each slot.
     devices: Vec<Device>,
     steps: Vec<Step>,
@@ -101,15 +152,32 @@ struct Placer<'r> {
 }
 
 impl Placer<'_> {
-    /// Values go into and out of a subgraph in host memory.
+    /// Values go into and out of a subgraph in host memory, except that a branch's floats stay on a GPU.
     fn control(&mut self, node: &FlatNode, Control { kind, subgraphs }: Control) -> Result<()> {
-        let mut plan = |flat| place(flat, self.settings, self.weights, self.survives_fork);
+        let own = node.device.unwrap_or(self.settings.device);
+        for &value in node.outputs.iter().filter(|_| matches!(kind, Kind::If)) {
+            let known = &self.flat.values[value];
+            if matches!(known.dtype, Some(DType::F32 | DType::F16 | DType::BF16)) && !is_tiny(known)
+            {
+                self.devices[value] = own;
+            }
+        }
+        let devices: Vec<_> = node.outputs.iter().map(|&value| self.devices[value]).collect();
+        let mut plan =
+            |flat| place(flat, &devices, self.settings, self.weights, self.survives_fork);
         let bodies = subgraphs.into_iter().map(|it| it.plan(&mut plan)).collect::<Result<_>>()?;
-        let source = |input: &Option<ValueId>| {
-            input.map_or(Ok(Source::Omitted), |value| self.source(value, Some(Device::Cpu)))
-        };
-        let (spec, inputs) = (&node.spec, node.inputs.iter().map(source).collect::<Result<_>>()?);
+        let spec = &node.spec;
         let flow = Flow { kind, origin: spec.operator.origin(spec.name.as_str()), bodies };
+        let source = |(at, input): (usize, &Option<ValueId>)| {
+            let Some(value) = *input else { return Ok(Source::Omitted) };
+            let stays = match flow.home(at) {
+                Home::Anywhere => true,
+                Home::Gpu(gpu) => gpu.device() == self.devices[value],
+                Home::Host => false,
+            };
+            self.source(value, (!stays).then_some(Device::Cpu))
+        };
+        let inputs = node.inputs.iter().enumerate().map(source).collect::<Result<_>>()?;
         let action = Action::Control(Arc::new(flow));
         let step = Step::new(spec.name.clone(), action, inputs, node.outputs.clone());
         self.steps.push(Step { number: node.number, ..step });
@@ -123,7 +191,7 @@ impl Placer<'_> {
             |gpu| Kernel::create(spec, self.settings, &known, gpu, Some(&self.weights.packed));
         let gpu = self.resources.gpus.get(node.device.unwrap_or(self.settings.device))?;
         let (mut kernel, released) =
-            match create(gpu.as_ref().filter(|_| !self.is_shape_arithmetic(node))) {
+            match create(gpu.as_ref().filter(|_| !self.belongs_on_the_host(node))) {
                 Err(error)
                     if error.kind() == ErrorKind::Unsupported
                         && gpu.is_some()
@@ -169,6 +237,7 @@ impl Placer<'_> {
         let only_enqueues = kernel.gpu().is_some() && operator.is_predictable();
         let is_light = only_enqueues || self.is_light(node);
         let fills_the_pool = kernel.gpu().is_none() && self.fills_the_pool(node);
+        let host_work = self.host_work(node).filter(|_| kernel.gpu().is_none());
         let action = Action::Call(kernel, pooled);
         let step = Step::new(spec.name.clone(), action, inputs, node.outputs.clone());
         let (number, has_channels_last) = (node.number, node.has_channels_last);
@@ -178,6 +247,7 @@ impl Placer<'_> {
             recipe,
             is_light,
             fills_the_pool,
+            host_work,
             ..step
         });
         Ok(())
@@ -249,11 +319,23 @@ impl Placer<'_> {
             && weights.any(|weights| weights.len() >= pool_threads * WEIGHTS_PER_THREAD)
     }
 
-    /// Whether it computes with shapes that are on the host, where its readers will want the result.
-    fn is_shape_arithmetic(&self, node: &FlatNode) -> bool {
-        self.is_light(node)
-            && node.outputs.iter().all(|&value| self.flat.values[value].dtype == Some(DType::I64))
-            && node.inputs.iter().flatten().all(|&value| self.devices[value] == Device::Cpu)
+    /// Whether it computes with shapes or indices that are on the host, where its readers want the result.
+    fn belongs_on_the_host(&self, node: &FlatNode) -> bool {
+        let is_size = |&value: &ValueId| self.flat.values[value].dtype == Some(DType::I64);
+        let suits = self.arithmetic.as_ref().is_some_and(|it| it.suits_the_host(&self.flat, node));
+        (suits || self.is_light(node) && node.outputs.iter().all(is_size))
+            && home::read(node).all(|value| self.devices[value] == Device::Cpu)
+    }
+
+    /// What a node on the CPU does for a GPU.
+    fn host_work(&self, node: &FlatNode) -> Option<HostWork> {
+        let (arithmetic, operator) = (self.arithmetic.as_ref()?, &node.spec.operator);
+        (node.is_plain() && operator.is_predictable()).then_some(())?;
+        if arithmetic.is_on_shapes(node) {
+            return Some(HostWork::Shapes);
+        }
+        let is_brief = !operator.declares(abi::OPERATOR_HINT_COSTLY);
+        (is_brief && home::gives_indices(&self.flat, node)).then_some(HostWork::Indices)
     }
 }
 

@@ -6,11 +6,13 @@
 //! Then the chains are cut wherever one must wait for another, and between different blocking operators,
 //! each of which has its own share of the pool.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use opweave_scheduler::Group;
 
-use super::{Segment, Source, Step};
+use super::{Segment, Source, Step, Stretch};
 
 /// What segmenting needs to know of a step.
 struct Task {
@@ -34,18 +36,41 @@ struct Chain {
     has_waited_for: HashMap<usize, usize>,
 }
 
-pub(super) fn segments(steps: &[Step], mut needs: Vec<Vec<usize>>) -> Vec<Segment> {
+pub(super) fn segments(
+    steps: &[Step],
+    mut needs: Vec<Vec<usize>>,
+    mut stretches: Vec<Arc<Stretch>>,
+) -> Vec<Segment> {
     hold_back(steps, &mut needs);
-    let tasks = steps.iter().zip(needs).map(|(step, needs)| Task {
-        needs,
-        may_block: step.may_block(),
-        group: step.group,
-        is_light: step.is_light,
-        stands_alone: step.stands_alone(),
-        only_computes: step.only_computes(),
-        fills_the_pool: step.fills_the_pool,
-    });
-    group(tasks.collect())
+    stretches.sort_by_key(|stretch| Reverse(stretch.steps().start));
+    // A stretch is one task. For each task, its first step and its stretch.
+    let (mut tasks, mut starts, mut task_of) = (vec![], vec![], Vec::<usize>::new());
+    while let Some(step) = steps.get(task_of.len()) {
+        let first = task_of.len();
+        let stretch = stretches.pop_if(|stretch| stretch.steps().start == first);
+        let own = stretch.as_ref().map_or(first..first + 1, |stretch| stretch.steps());
+        let earlier = needs[own.clone()].iter().flatten().filter(|&&need| need < first);
+        tasks.push(Task {
+            needs: earlier.map(|&need| task_of[need]).collect(),
+            may_block: step.may_block(),
+            group: step.group,
+            is_light: step.is_light && stretch.is_none(),
+            stands_alone: step.stands_alone() || stretch.is_some(),
+            only_computes: step.only_computes() && stretch.is_none(),
+            fills_the_pool: step.fills_the_pool && stretch.is_none(),
+        });
+        task_of.resize(own.end, starts.len());
+        starts.push((first, stretch));
+    }
+    let mut segments = group(tasks);
+    for segment in &mut segments {
+        segment.stretch = starts[segment.steps[0]].1.take();
+        match &segment.stretch {
+            Some(stretch) => segment.steps = stretch.steps().collect(),
+            None => segment.steps.iter_mut().for_each(|task| *task = starts[*task].0),
+        }
+    }
+    segments
 }
 
 /// Has a step that computes from constants alone wait for the last other input of its first reader.
@@ -178,7 +203,7 @@ fn group(mut tasks: Vec<Task>) -> Vec<Segment> {
         let segment =
             before.filter(continues).map(|before| segment_of[before]).unwrap_or_else(|| {
                 let after = before.iter().chain(&waits).map(|&step| segment_of[step]).collect();
-                segments.push(Segment { steps: vec![], after });
+                segments.push(Segment { steps: vec![], after, stretch: None });
                 segments.len() - 1
             });
         segments[segment].steps.push(at);
@@ -269,7 +294,7 @@ mod tests {
                 group(kinds.iter().zip(&needs).map(|(&kind, needs)| task(kind, needs)).collect());
 
             let mut scheduled = vec![vec![]; kinds.len()];
-            for Segment { steps, after } in &segments {
+            for Segment { steps, after, .. } in &segments {
                 scheduled[steps[0]]
                     .extend(after.iter().flat_map(|&other| segments[other].steps.last()));
                 steps.windows(2).for_each(|pair| scheduled[pair[1]].push(pair[0]));

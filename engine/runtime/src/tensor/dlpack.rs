@@ -38,11 +38,14 @@ pub struct DLManagedTensorVersioned {
 }
 
 impl Tensor {
-    /// Takes over a DLPack tensor in host memory. Its elements are never changed.
+    /// Takes over a DLPack tensor. Its elements are never changed.
     ///
     /// They are copied only if they are strided or misaligned, or are booleans with bytes above 1,
     /// which count as true. Strings have the plugin ABI's type code and layout. Elements of under
     /// 8 bits must be flagged as padded. A container must come from [`into_dlpack`](Self::into_dlpack).
+    ///
+    /// One on a GPU must be contiguous, and ready for work on that device's default stream. A run copies
+    /// it within the device, unless it came from [`into_dlpack_on`](Self::into_dlpack_on).
     ///
     /// The deleter is called exactly once: before this returns if it fails or copies, and otherwise
     /// by whichever thread drops the last tensor that shares the elements.
@@ -71,6 +74,9 @@ impl Tensor {
                     "the {} elements are packed; give each a byte, and set DLPack's flag for padding",
                     layout.dtype
                 )));
+            }
+            if layout.device.kind == abi::DEVICE_CUDA {
+                return layout.on_gpu(owner);
             }
             let Some(address) = layout.shareable()? else { return layout.copy() };
             let storage =
@@ -114,15 +120,20 @@ impl Tensor {
     /// # Ok::<(), opweave::Error>(())
     /// ```
     pub fn into_dlpack(self) -> Result<NonNull<DLManagedTensorVersioned>> {
-        let (is_container, is_padded) = (self.dtype.is_container(), bits(self.dtype) < 8);
-        if !is_container {
+        if !self.dtype.is_container() {
             self.raw()?;
         }
+        Ok(self.export())
+    }
+
+    /// The same on any device.
+    pub(crate) fn export(self) -> NonNull<DLManagedTensorVersioned> {
+        let (is_container, is_padded) = (self.dtype.is_container(), bits(self.dtype) < 8);
         let flags = if self.is_writable() { 0 } else { READ_ONLY };
         let managed = DLManagedTensorVersioned {
             version: if DType::NARROW.contains(&self.dtype) { [1, 1] } else { VERSION },
             manager_ctx: ptr::null_mut(),
-            deleter: Some(Exported::delete),
+            deleter: Some(DELETE),
             flags: if is_padded { flags | PADDED } else { flags },
             dl_tensor: abi::Tensor::ABSENT,
         };
@@ -133,9 +144,9 @@ impl Tensor {
             abi::Tensor { strides: exported.strides.as_ptr(), ..exported.tensor.to_abi() };
         if is_container {
             exported.managed.dl_tensor.data = ptr::from_ref(&CONTAINER).cast_mut().cast();
-            exported.managed.manager_ctx = ptr::from_mut(exported).cast();
         }
-        Ok(NonNull::from(exported).cast())
+        exported.managed.manager_ctx = ptr::from_mut(exported).cast();
+        NonNull::from(exported).cast()
     }
 }
 
@@ -146,6 +157,9 @@ struct Exported {
     strides: Vec<i64>,
     tensor: Tensor,
 }
+
+/// A static, since a function may have several addresses.
+static DELETE: unsafe extern "C" fn(*mut DLManagedTensorVersioned) = Exported::delete;
 
 impl Exported {
     unsafe extern "C" fn delete(managed: *mut DLManagedTensorVersioned) {
@@ -175,8 +189,9 @@ impl Drop for Imported {
     }
 }
 
-/// A checked description of elements in host memory.
+/// A checked description of elements.
 struct Layout {
+    device: abi::Device,
     first: *mut u8,
     dtype: DType,
     shape: Vec<usize>,
@@ -189,7 +204,7 @@ impl Layout {
     /// The shape and the strides must each be null or hold `ndim` numbers.
     unsafe fn read(tensor: &abi::Tensor) -> Result<Self> {
         let abi::Tensor { data, device, ndim, dtype, shape, strides, byte_offset } = *tensor;
-        if ![abi::DEVICE_CPU, DEVICE_CUDA_HOST].contains(&device.kind) {
+        if ![abi::DEVICE_CPU, abi::DEVICE_CUDA, DEVICE_CUDA_HOST].contains(&device.kind) {
             return Err(Error::unsupported(format_args!(
                 "the tensor is on DLPack device type {}; copy it to the CPU first",
                 device.kind
@@ -215,7 +230,37 @@ impl Layout {
         ensure!(shape.contains(&0) || !data.is_null(), "the data of {dtype} {shape:?} is null");
         let strides = if strides.is_empty() { row_major(&shape) } else { strides.to_vec() };
         let first = data.cast::<u8>().wrapping_add(byte_offset as usize);
-        Ok(Self { first, dtype, shape, strides })
+        Ok(Self { device, first, dtype, shape, strides })
+    }
+
+    /// Whether the elements are in row-major order, without gaps.
+    fn is_contiguous(&self) -> bool {
+        let mut axes = self.shape.iter().zip(&self.strides).zip(row_major(&self.shape));
+        axes.all(|((&size, &stride), plain)| size == 1 || stride == plain)
+    }
+
+    /// # Safety
+    /// It must describe the tensor of `owner`.
+    unsafe fn on_gpu(self, owner: Imported) -> Result<Tensor> {
+        let managed = owner.0.as_ptr();
+        // SAFETY: the caller's promise. Only an `Exported` has that deleter and refers to itself.
+        unsafe {
+            let has_our_deleter = (*managed).deleter.is_some_and(|it| ptr::fn_addr_eq(it, DELETE));
+            if has_our_deleter && (*managed).manager_ctx == managed.cast() {
+                return Ok(Tensor::clone(&(*managed.cast::<Exported>()).tensor));
+            }
+        }
+        let Self { device, first, dtype, ref shape, .. } = self;
+        ensure!(u16::try_from(device.index).is_ok(), "there is no cuda:{}", device.index);
+        ensure!(dtype != DType::String, "strings cannot be on a GPU");
+        ensure!(
+            shape.contains(&0) || self.is_contiguous(),
+            "the tensor is on a GPU and has the strides {:?}; make it contiguous first",
+            self.strides
+        );
+        let address = NonNull::new(first).unwrap_or(NonNull::dangling());
+        let allocation = Allocation { is_lent: true, ..Allocation::new(address, owner) };
+        Ok(Tensor::over(Storage::foreign_on(device, allocation), dtype, shape))
     }
 
     /// The first element, if a tensor can use the elements where they are.
@@ -227,9 +272,7 @@ impl Layout {
         if len == 0 {
             return Ok(None);
         }
-        let mut axes = self.shape.iter().zip(&self.strides).zip(row_major(&self.shape));
-        let is_plain = axes.all(|((&size, &stride), plain)| size == 1 || stride == plain)
-            && self.first.addr().is_multiple_of(self.dtype.size());
+        let is_plain = self.is_contiguous() && self.first.addr().is_multiple_of(self.dtype.size());
         let is_shareable = match self.dtype {
             DType::String => {
                 ensure!(is_plain, "a tensor of strings must be contiguous and aligned to 8 bytes");
@@ -259,7 +302,7 @@ impl Layout {
     /// # Safety
     /// The elements must be there.
     unsafe fn copy(&self) -> Result<Tensor> {
-        let Self { first, dtype, ref shape, ref strides } = *self;
+        let Self { first, dtype, ref shape, ref strides, .. } = *self;
         if dtype == DType::String {
             // Any strings but none are shared.
             return Tensor::from_strings(shape, &[""; 0]);

@@ -35,7 +35,7 @@ use crate::tensor::memory::{Allocation, HOST, Pool, Storage};
 /// An array of any rank up to 32, or a [sequence](Self::sequence), a [map](Self::map) or
 /// [none](Self::none). Clones share the elements.
 ///
-/// Two tensors are equal if they have the same type, shape and bits.
+/// Two tensors are equal if they have the same type, shape and bits. One on a GPU equals only its clones.
 ///
 /// ```
 /// use opweave::{DType, Tensor};
@@ -277,11 +277,6 @@ impl Tensor {
     }
 
     #[inline]
-    pub(crate) fn device(&self) -> abi::Device {
-        self.storage.device
-    }
-
-    #[inline]
     pub(crate) fn is_on_host(&self) -> bool {
         self.storage.device == HOST
     }
@@ -338,7 +333,12 @@ impl Tensor {
 
     fn expect(&self, dtype: DType) -> Result<()> {
         ensure!(self.dtype == dtype, "the tensor holds {}, not {dtype}", self.dtype);
-        if !self.is_on_host() || self.storage.address().is_null() {
+        if !self.is_on_host() {
+            return Err(Error::misuse(
+                "the tensor's elements are not in host memory, but on a GPU: copy it to the CPU first",
+            ));
+        }
+        if self.storage.address().is_null() {
             return Err(Error::misuse("the tensor's elements are not in host memory"));
         }
         Ok(())
@@ -376,6 +376,7 @@ impl PartialEq for Tensor {
             && self.shape == other.shape
             && match self.dtype.is_container() {
                 true => self.all_parts() == other.all_parts(),
+                false if !self.is_on_host() || !other.is_on_host() => self.is_clone_of(other),
                 false => self.raw().ok() == other.raw().ok(),
             }
     }

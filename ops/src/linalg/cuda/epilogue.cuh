@@ -26,48 +26,53 @@ static __device__ __noinline__ Floats<N> activate(Floats<N> x, Activation kind, 
 // The sums are a matrix. Its columns are cut into images of `width`, which lie `image_step` apart
 // in the output. A plain product is one image.
 struct Epilogue {
-    float *out;
+    Data out;
     // Each may be null. The scale has a factor for each row, and the residual is like the output.
-    const float *scale, *bias, *residual;
+    Data scale, bias, residual;
     float alpha, beta;
     unsigned bias_row_step, bias_column_step;
     Divisor width;
     unsigned image_step;
     Activation activation;
     float parameters[2];
-    // Whether it can take a quad at a time.
-    unsigned is_aligned;
+    // How many elements it can take at a time: 1, 4 or 8.
+    unsigned lanes;
 
     // All that must be read for some sums, so that a thread can wait for several at once.
     template <unsigned N>
     struct Terms {
         unsigned offset;
-        float scale;
-        Floats<N> bias, residual;
+        Raw<1> scale;
+        Raw<N> bias, residual;
     };
 
     template <unsigned N>
     INLINE Terms<N> read(unsigned row, unsigned column) const {
         auto [image, pixel] = width.divide(column);
         unsigned offset = image * image_step + row * width.value + pixel;
-        Terms<N> terms = {offset, 1.0f, repeat<N>(0.0f), repeat<N>(0.0f)};
-        if (scale) terms.scale = scale[row];
+        Terms<N> terms = {offset};
+        if (scale) terms.scale = fetch<1>(scale, row);
         unsigned at = row * bias_row_step + column * bias_column_step;
-        if (bias) terms.bias = load<N>(bias + at, bias_column_step);
-        if (residual) terms.residual = load<N>(residual + offset);
+        if (bias) terms.bias = fetch<N>(bias, at, bias_column_step);
+        if (residual) terms.residual = fetch<N>(residual, offset);
         return terms;
     }
 
     // Writes `shift` elements after the place in the output.
     template <unsigned N>
     INLINE void write(Floats<N> sums, Terms<N> terms, unsigned shift = 0) const {
-        float factor = alpha * terms.scale;
-        EACH(i, N) sums[i] = sums[i] * factor + beta * terms.bias[i] + terms.residual[i];
+        float factor = scale ? alpha * widen(terms.scale, scale.type)[0] : alpha;
+        auto biases = widen(terms.bias, bias.type, bias_column_step);
+        EACH(i, N) sums[i] = sums[i] * factor + beta * biases[i];
+        if (residual) {
+            auto more = widen(terms.residual, residual.type);
+            EACH(i, N) sums[i] += more[i];
+        }
         if (activation == Activation::Relu) {
             EACH(i, N) sums[i] = activation::Relu(sums[i]);
         } else if (activation != Activation::None) {
             sums = activate(sums, activation, parameters[0], parameters[1]);
         }
-        store(out + (shift + terms.offset), sums);
+        store(out, shift + terms.offset, sums);
     }
 };

@@ -1,9 +1,9 @@
 //! What the CUDA kernels do to finished sums: the other half of `epilogue.cuh`.
 
-use opweave_plugin::{Call, DevicePtr, Node, Param, Result};
+use opweave_plugin::{Call, Node, Param, Result};
 
 use crate::fused::epilogue::{self, RESIDUAL};
-use crate::support::gpu::{self, Divisor, NULL};
+use crate::support::gpu::{self, Data, Divisor, NULL};
 
 /// In the order of the kernels' `Activation`, which has none at 0.
 const ACTIVATIONS: [&str; 9] =
@@ -35,24 +35,25 @@ impl Activation {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Epilogue {
-    out: DevicePtr,
-    scale: DevicePtr,
-    bias: DevicePtr,
-    residual: DevicePtr,
+    out: Data,
+    scale: Data,
+    bias: Data,
+    residual: Data,
     alpha: f32,
     beta: f32,
     bias_steps: [u32; 2],
     width: Divisor,
     image_step: u32,
     activation: Activation,
-    is_aligned: u32,
+    /// How many elements it can take at a time.
+    pub(super) lanes: u32,
 }
 
 impl Param for Epilogue {}
 
 impl Epilogue {
     /// Only stores the sums, in rows of `width`.
-    pub(crate) fn new(out: DevicePtr, width: usize) -> Self {
+    pub(crate) fn new(out: Data, width: usize) -> Self {
         Self {
             out,
             scale: NULL,
@@ -64,7 +65,7 @@ impl Epilogue {
             width: gpu::divisor(width),
             image_step: 0,
             activation: Activation::default(),
-            is_aligned: gpu::is_aligned(&[out], &[width]).into(),
+            lanes: lanes(8, out, &[width]),
         }
     }
 
@@ -74,7 +75,7 @@ impl Epilogue {
     }
 
     /// Multiplies each row by a factor of its own, if the address is not null.
-    pub(crate) fn scale(self, scale: DevicePtr) -> Self {
+    pub(crate) fn scale(self, scale: Data) -> Self {
         Self { scale, ..self }
     }
 
@@ -84,14 +85,9 @@ impl Epilogue {
 
     /// Adds a bias, if the address is not null. It steps by 0 or 1 between columns, and then by 0
     /// or the width between rows.
-    pub(crate) fn bias(self, bias: DevicePtr, steps: [usize; 2]) -> Self {
-        let is_aligned = self.is_aligned() && (steps[1] == 0 || gpu::is_aligned(&[bias], &[]));
-        Self {
-            bias,
-            bias_steps: steps.map(|step| step as u32),
-            is_aligned: is_aligned.into(),
-            ..self
-        }
+    pub(crate) fn bias(self, bias: Data, steps: [usize; 2]) -> Self {
+        let lanes = if steps[1] == 0 { self.lanes } else { lanes(self.lanes, bias, &[]) };
+        Self { bias, bias_steps: steps.map(|step| step as u32), lanes, ..self }
     }
 
     /// Adds the last steps of a fused operator, whose output has this shape.
@@ -103,16 +99,19 @@ impl Epilogue {
     ) -> Result<Self> {
         epilogue::check_residual(call, shape)?;
         let residual = gpu::optional(call, RESIDUAL)?;
-        let is_aligned = self.is_aligned() && gpu::is_aligned(&[residual], &[]);
-        Ok(Self { residual, activation, is_aligned: is_aligned.into(), ..self })
+        Ok(Self { residual, activation, lanes: lanes(self.lanes, residual, &[]), ..self })
     }
 
     /// Only stores the sums, elsewhere but in the same order.
-    pub(super) fn unfinished(&self, out: DevicePtr) -> Self {
+    pub(super) fn unfinished(&self, out: Data) -> Self {
         Self { image_step: self.image_step, ..Self::new(out, self.width[0] as usize) }
     }
+}
 
-    pub(super) fn is_aligned(&self) -> bool {
-        self.is_aligned != 0
-    }
+/// The most elements, up to a limit, that a thread can move at once in a tensor with these steps.
+fn lanes(most: u32, data: Data, steps: &[usize]) -> u32 {
+    [8, 4]
+        .into_iter()
+        .find(|&lanes| lanes <= most && data.takes(lanes as usize, steps))
+        .unwrap_or(1)
 }

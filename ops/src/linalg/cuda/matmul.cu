@@ -1,4 +1,4 @@
-// Batches of products of row-major matrices.
+// Batches of products of row-major matrices of f32.
 
 #include "linalg/cuda/tiling.cuh"
 

@@ -1,4 +1,4 @@
-// The core of matrix products and convolutions: the other half of tiling.rs.
+// The core of matrix products and convolutions in f32: the other half of tiling.rs.
 //
 // A block computes one tile of the result, a slab of the shared axis at a time. While it multiplies
 // one slab out of shared memory, the next is on its way to registers, and from there goes to a
@@ -10,7 +10,7 @@
 
 #pragma once
 
-#include "linalg/cuda/epilogue.cuh"
+#include "linalg/cuda/tile.cuh"
 
 // The steps along the shared axis that a slice takes of each slab.
 constexpr unsigned STEPS = 8;
@@ -29,22 +29,6 @@ using Small = Tiling<16, 32, 1, 1, 8>;
 
 // Declares a kernel for each tiling. Three blocks of large tiles keep a multiprocessor busy.
 #define FOR_EACH_TILING(DECLARE) DECLARE(Large, 3) DECLARE(Medium, 2) DECLARE(Small, 2)
-
-// Products of `m` by `k` with `k` by `n`, which have `len` elements in all. Each row of the grid
-// takes `share` of the shared axis, and writes a whole result of its own.
-struct Sizes {
-    unsigned m, k, n, share, len;
-
-    INLINE unsigned begin() const { return blockIdx.y * share; }
-    INLINE unsigned end() const { return min(k, begin() + share); }
-};
-
-// A matrix whose rows are `stride` apart. If it is aligned, so is each row, and the rest of a
-// row's last quad may be read.
-struct Matrix {
-    const float *data;
-    unsigned stride, is_aligned;
-};
 
 // A slab of an operand in shared memory. The padding spreads its columns over the banks.
 template <class T, unsigned SIDE>
@@ -94,33 +78,6 @@ INLINE void accumulate(const float (*left)[T::ROWS + 4], const float (*right)[T:
     }
 }
 
-// Adds up the slices and writes the tile, N elements at a time and BATCH times that between waits.
-template <class T, unsigned N, unsigned BATCH>
-INLINE void write_tile(const float (&sums)[T::SLICES][T::ROWS][T::COLUMNS], Tile tile,
-                       const Sizes &sizes, const Epilogue &epilogue) {
-    constexpr unsigned ROWS_AT_ONCE = T::BLOCK / (T::COLUMNS / N);
-    unsigned column = threadIdx.x % (T::COLUMNS / N) * N, rows = min(T::ROWS, sizes.m - tile.top);
-    unsigned first = threadIdx.x / (T::COLUMNS / N), top = tile.matrix * sizes.m + tile.top;
-    if (tile.left + column >= sizes.n) return;
-    ROLLED for (; first < rows; first += BATCH * ROWS_AT_ONCE) {
-        Epilogue::Terms<N> terms[BATCH];
-        EACH(i, BATCH) {
-            unsigned row = min(first + i * ROWS_AT_ONCE, rows - 1);
-            terms[i] = epilogue.read<N>(top + row, tile.left + column);
-        }
-        EACH(i, BATCH) {
-            unsigned row = first + i * ROWS_AT_ONCE;
-            if (row >= rows) return;
-            Floats<N> total = load<N>(&sums[0][row][column]);
-            EACH(slice, T::SLICES) if (slice > 0) {
-                Floats<N> more = load<N>(&sums[slice][row][column]);
-                EACH(lane, N) total[lane] += more[lane];
-            }
-            epilogue.write(total, terms[i], blockIdx.y * sizes.len);
-        }
-    }
-}
-
 template <class T, class Left, class Right>
 INLINE void multiply(Left left, Right right, Tile tile, const Sizes &sizes,
                      const Epilogue &epilogue) {
@@ -160,7 +117,7 @@ INLINE void multiply(Left left, Right right, Tile tile, const Sizes &sizes,
         store(to + column + j * (T::COLUMNS / T::ACROSS), sums[i][j]);
     }
     __syncthreads();
-    if (epilogue.is_aligned) {
+    if (epilogue.lanes >= 4) {
         write_tile<T, 4, T::DOWN * T::ACROSS>(shared.sums, tile, sizes, epilogue);
     } else {
         write_tile<T, 1, 1>(shared.sums, tile, sizes, epilogue);

@@ -1,18 +1,16 @@
-//! Divides a product among blocks: the other half of `tiling.cuh`.
+//! Divides a product among blocks: the other half of `tiling.cuh` and `half_tiling.cuh`.
 //!
 //! Large tiles do the most for each load, but a small product has too few of them to fill the
 //! device. Smaller tiles help, and so does giving each block only a share of the shared axis, at the
 //! price of a second launch that adds the shares in order. The choice depends on nothing but the
 //! operands, so a result is the same in every run.
 
-use opweave_plugin::{Call, DevicePtr, Launch, Param, Result};
+use opweave_plugin::{Call, DType, DevicePtr, Launch, Param, Result};
 
 use super::PTX;
 use super::epilogue::Epilogue;
-use crate::support::gpu;
+use crate::support::gpu::{self, Data, Device};
 
-/// Those of an H100. The times below are estimates for it, in cycles, and have not been measured.
-const MULTIPROCESSORS: usize = 132;
 /// For a block to start and to write its tile.
 const BLOCK_TIME: usize = 1000;
 const LAUNCH_TIME: usize = 6000;
@@ -21,21 +19,74 @@ const SHARE_RATE: usize = 250;
 /// The fewest slabs that are worth a share of their own.
 const LEAST_SLABS: usize = 4;
 
+/// Which kernels a product may use.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub(crate) enum Family {
+    /// For `f32`.
+    Aligned,
+    Unaligned,
+    /// For tensor cores.
+    HalfProduct,
+    HalfConvolution,
+}
+
 struct Tiling {
     entry: &'static str,
     rows: usize,
     columns: usize,
     slab: usize,
     threads: u32,
+    /// On tensor cores, whose shared memory the launch must size.
+    slices: usize,
+    stages: usize,
     slab_time: usize,
 }
 
+const fn plain(entry: &'static str, sizes: [usize; 3], threads: u32, slab_time: usize) -> Tiling {
+    half(entry, sizes, threads, [0, 0], slab_time)
+}
+
+const fn half(
+    entry: &'static str,
+    [rows, columns, slab]: [usize; 3],
+    threads: u32,
+    [slices, stages]: [usize; 2],
+    slab_time: usize,
+) -> Tiling {
+    Tiling { entry, rows, columns, slab, threads, slices, stages, slab_time }
+}
+
 /// The first needs operands that are aligned.
-static TILINGS: [Tiling; 3] = [
-    Tiling { entry: "LargeTiles", rows: 64, columns: 128, slab: 8, threads: 128, slab_time: 640 },
-    Tiling { entry: "MediumTiles", rows: 32, columns: 64, slab: 32, threads: 256, slab_time: 850 },
-    Tiling { entry: "SmallTiles", rows: 16, columns: 32, slab: 64, threads: 256, slab_time: 640 },
+static PLAIN: [Tiling; 3] = [
+    plain("LargeTiles", [64, 128, 8], 128, 640),
+    plain("MediumTiles", [32, 64, 32], 256, 850),
+    plain("SmallTiles", [16, 32, 64], 256, 640),
 ];
+
+static HALF: &[Tiling] = &[
+    half("ATiles", [128, 128, 32], 128, [1, 4], 879),
+    half("BTiles", [128, 128, 32], 256, [1, 4], 879),
+    half("CTiles", [128, 64, 32], 128, [1, 4], 565),
+    half("DTiles", [64, 128, 64], 128, [1, 3], 981),
+    half("ETiles", [64, 64, 64], 128, [1, 3], 616),
+    half("FTiles", [32, 64, 128], 128, [2, 3], 719),
+    half("GTiles", [32, 32, 128], 128, [4, 4], 485),
+    half("HTiles", [16, 32, 128], 128, [4, 4], 369),
+    half("ITiles", [128, 128, 64], 128, [1, 2], 1608),
+    half("JTiles", [16, 64, 128], 256, [4, 3], 537),
+];
+
+impl Tiling {
+    /// The size of `Shared` in `half_tiling.cuh`.
+    fn shared_bytes(&self, family: Family) -> usize {
+        let &Self { rows, columns, slab, slices, stages, .. } = self;
+        let right = match family {
+            Family::HalfConvolution => columns * (slab + 8),
+            _ => slab * (columns + 8),
+        };
+        (2 * stages * (rows * (slab + 8) + right)).max(4 * slices * rows * (columns + 8))
+    }
+}
 
 /// The kernels' `Matrix`.
 #[repr(C)]
@@ -48,8 +99,9 @@ pub(crate) struct Matrix {
 impl Param for Matrix {}
 
 impl Matrix {
-    pub(super) fn new(data: DevicePtr, stride: usize) -> Self {
-        Self { data, stride: stride as u32, is_aligned: gpu::is_aligned(&[data], &[stride]).into() }
+    pub(super) fn new(data: Data, stride: usize) -> Self {
+        let is_aligned = data.takes(16 / data.element_size(), &[stride]).into();
+        Self { data: data.address, stride: stride as u32, is_aligned }
     }
 
     pub(super) fn is_aligned(&self) -> bool {
@@ -65,26 +117,40 @@ pub(crate) struct Plan {
     /// Of each share.
     slabs: usize,
     sizes: [usize; 3],
+    shared_bytes: usize,
     /// Of all results.
     len: usize,
 }
 
 impl Plan {
     /// The fastest way for products of `m` by `k` with `k` by `n`, whose results are not empty.
-    pub(crate) fn new(matrices: usize, sizes @ [m, k, n]: [usize; 3], is_aligned: bool) -> Self {
-        let ways = TILINGS[usize::from(!is_aligned)..].iter().flat_map(|tiling| {
+    pub(crate) fn new(device: Device, family: Family, matrices: usize, sizes: [usize; 3]) -> Self {
+        let tilings = match family {
+            Family::Aligned => &PLAIN[..],
+            Family::Unaligned => &PLAIN[1..],
+            Family::HalfProduct | Family::HalfConvolution => HALF,
+        };
+        let ([m, k, n], multiprocessors) = (sizes, device.multiprocessors);
+        let way = |tiling: &'static Tiling, shares: usize| {
             let tiles = matrices * m.div_ceil(tiling.rows) * n.div_ceil(tiling.columns);
-            let all = k.div_ceil(tiling.slab).max(1);
-            [1, (MULTIPROCESSORS / tiles).min(all / LEAST_SLABS).max(1)].map(|shares| {
-                let (slabs, len) = (all.div_ceil(shares), matrices * m * n);
-                Self { tiling, tiles, shares: all.div_ceil(slabs), slabs, sizes, len }
-            })
+            let (all, shared_bytes) = (k.div_ceil(tiling.slab).max(1), tiling.shared_bytes(family));
+            let (slabs, len) = (all.div_ceil(shares), matrices * m * n);
+            Self { tiling, tiles, shares: all.div_ceil(slabs), slabs, sizes, shared_bytes, len }
+        };
+        if let Ok(forced) = std::env::var("TUNE") {
+            let (at, shares) = forced.split_once(',').unwrap();
+            return way(&tilings[at.parse::<usize>().unwrap()], shares.parse().unwrap());
+        }
+        let ways = tilings.iter().flat_map(|tiling| {
+            let whole = way(tiling, 1);
+            let shares = (multiprocessors / whole.tiles).min(whole.slabs / LEAST_SLABS).max(1);
+            [whole, way(tiling, shares)]
         });
-        ways.min_by_key(Self::time).expect("there are tilings for any operands")
+        ways.min_by_key(|it| it.time(multiprocessors)).expect("there are tilings for any operands")
     }
 
-    fn time(&self) -> usize {
-        let rounds = (self.tiles * self.shares).div_ceil(MULTIPROCESSORS);
+    fn time(&self, multiprocessors: usize) -> usize {
+        let rounds = (self.tiles * self.shares).div_ceil(multiprocessors);
         let adding = LAUNCH_TIME + self.shares * self.len / SHARE_RATE;
         rounds * (self.slabs * self.tiling.slab_time + BLOCK_TIME)
             + if self.shares > 1 { adding } else { 0 }
@@ -102,16 +168,20 @@ impl Plan {
         let (Self { tiling, sizes: [m, k, n], .. }, len) = (self, self.len as u32);
         let sizes = [*m, *k, *n, self.slabs * tiling.slab, self.len].map(|size| size as u32);
         let (shares, block) = (self.shares as u32, [tiling.threads, 1, 1]);
-        let launch = Launch::new(ptx, tiling.entry, [self.tiles as u32, shares, 1], block);
+        let launch = Launch::new(ptx, tiling.entry, [self.tiles as u32, shares, 1], block)
+            .shared_bytes(self.shared_bytes);
         if shares == 1 {
             return multiply(launch, &sizes, epilogue);
         }
-        let parts = gpu::scratch(call, self.shares * self.len)?;
+        let parts = gpu::scratch(call, DType::F32, self.shares * self.len)?;
         multiply(launch, &sizes, &epilogue.unfinished(parts))?;
-        let (launch, quads) = gpu::elements(PTX, "AddShares", len, epilogue.is_aligned());
+        let (launch, quads) = gpu::elements(PTX, "AddShares", len, epilogue.lanes >= 4);
         let columns = gpu::divisor(*n);
         // SAFETY: the function's parameters; each share is laid out as the output is.
-        unsafe { call.cuda()?.launch(launch, &[&parts, &shares, &len, &quads, &columns, epilogue]) }
+        unsafe {
+            call.cuda()?
+                .launch(launch, &[&parts.address, &shares, &len, &quads, &columns, epilogue])
+        }
     }
 }
 
@@ -120,7 +190,12 @@ mod tests {
     use super::*;
 
     fn way(sizes: [usize; 3]) -> (&'static str, bool) {
-        let plan = Plan::new(1, sizes, true);
+        let plan = Plan::new(
+            Device { has_tensor_cores: true, multiprocessors: 132 },
+            Family::Aligned,
+            1,
+            sizes,
+        );
         (plan.tiling.entry, plan.shares > 1)
     }
 

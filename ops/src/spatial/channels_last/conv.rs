@@ -25,7 +25,7 @@ pub(super) fn operator() -> Operator {
     let example = Example::new()
         .input(Array::new([1, 3, 1], [1.0_f32, 2.0, 3.0]))
         .input(Array::new([1, 1, 2], [1.0_f32, 2.0]));
-    declare_fused("ChannelsLastConv", doc, WEIGHTS)
+    declare_fused("ChannelsLastConv", doc, WEIGHTS, &[DType::F32])
         .attr(
             Attr::new::<bool>("winograd")
                 .doc("Whether to use that method where it suits.")

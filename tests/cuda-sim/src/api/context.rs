@@ -1,9 +1,16 @@
 //! The devices' primary contexts, and which of them is current on a thread.
 
+use std::cell::RefCell;
+
 use super::device::check_device;
 use super::{CURRENT, Handle, put, require, with_context, with_driver};
 use crate::limits;
 use crate::status::{Result, Status};
+
+thread_local! {
+    /// What was current before each push.
+    static BELOW: RefCell<Vec<Option<usize>>> = const { RefCell::new(Vec::new()) };
+}
 
 /// A primary context keeps its handle across resets.
 fn handle_of(device: usize) -> Handle {
@@ -56,6 +63,27 @@ pub extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
     with_driver("cuCtxSetCurrent", |_| {
         CURRENT.set((context != 0).then(|| device_of(context)).transpose()?);
         Ok(())
+    })
+}
+
+/// Makes a context current, and keeps the one that was.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
+    with_driver("cuCtxPushCurrent", |_| {
+        let before = CURRENT.replace(Some(device_of(context)?));
+        BELOW.with_borrow_mut(|below| below.push(before));
+        Ok(())
+    })
+}
+
+/// Undoes the last push. The pointer may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuCtxPopCurrent_v2(out: *mut Handle) -> Status {
+    with_driver("cuCtxPopCurrent", |_| {
+        let popped = CURRENT.get().ok_or(Status::InvalidContext)?;
+        CURRENT.set(BELOW.with_borrow_mut(Vec::pop).flatten());
+        // SAFETY: the caller passes null or a place for the result.
+        if out.is_null() { Ok(()) } else { unsafe { put(out, || Ok(handle_of(popped))) } }
     })
 }
 

@@ -81,25 +81,27 @@ pub unsafe extern "C" fn cuDeviceGetAttribute(
     device: i32,
 ) -> Status {
     with_driver("cuDeviceGetAttribute", |_| {
-        check_device(device)?;
+        let device = check_device(device)?;
         // SAFETY: the caller passes null or a place for the result.
-        unsafe { put(out, || value_of(attribute).map(|value| value as i32)) }
+        unsafe { put(out, || value_of(attribute, device).map(|value| value as i32)) }
     })
 }
 
-fn value_of(attribute: u32) -> Result<u32> {
+fn value_of(attribute: u32, device: usize) -> Result<u32> {
     Ok(match attribute {
         1 | 39 => limits::BLOCK_THREADS, // per block, per multiprocessor
         2..=4 => limits::BLOCK[attribute as usize - 2],
         5..=7 => limits::GRID[attribute as usize - 5],
-        8 | 81 | 97 => limits::SHARED_BYTES as u32, // per block, per multiprocessor, opted in
-        9 => 64 << 10,                              // constant memory
+        8 => limits::SHARED_BYTES as u32,
+        81 | 97 => limits::MOST_SHARED_BYTES as u32, // per multiprocessor, opted in
+        9 => 64 << 10,                               // constant memory
         10 => limits::WARP as u32,
-        12 | 82 => 64 << 10,         // registers per block, per multiprocessor
-        16 | 40 => 2,                // multiprocessors, copy engines
+        12 | 82 => 64 << 10, // registers per block, per multiprocessor
+        16 => limits::MULTIPROCESSORS,
+        40 => 2,                     // copy engines
         15 | 19 | 31 | 41 | 78 => 1, // overlap, mapping, concurrency, unified addresses, priorities
-        75 => limits::COMPUTE_CAPABILITY / 10,
-        76 => limits::COMPUTE_CAPABILITY % 10,
+        75 => limits::COMPUTE_CAPABILITY[device] / 10,
+        76 => limits::COMPUTE_CAPABILITY[device] % 10,
         106 => 16, // blocks per multiprocessor
         _ if (1..120).contains(&attribute) => 0,
         _ => return Err(Status::InvalidValue.because(format!("no attribute {attribute}"))),

@@ -11,7 +11,10 @@ use crate::status::{Result, Status};
 
 /// # Safety
 /// `arguments` is null or has a pointer for each parameter, null or to a value of its size.
-unsafe fn read_arguments(kernel: &Kernel, arguments: *const *mut c_void) -> Result<Vec<u8>> {
+pub(super) unsafe fn read_arguments(
+    kernel: &Kernel,
+    arguments: *const *mut c_void,
+) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(kernel.params.size());
     for (index, range) in kernel.params.variables.iter().enumerate() {
         require(!arguments.is_null(), "the kernel has parameters, but the arguments are null")?;

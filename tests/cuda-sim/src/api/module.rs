@@ -2,11 +2,12 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Handle, put, put_text, require, with_context};
 use crate::context::{Context, Module};
-use crate::ptx;
 use crate::status::{Result, Status};
+use crate::{limits, ptx};
 
 /// `CU_JIT_INFO_LOG_BUFFER`. Each log's size is the option after it.
 const INFO_LOG: u32 = 3;
@@ -16,7 +17,7 @@ const ERROR_LOG: u32 = 5;
 fn load(context: &mut Context, image: &CStr) -> Result<Handle> {
     let text = image.to_str().map_err(|_| Status::InvalidPtx.because("the image is not text"))?;
     let (device, mut variables) = (context.device, Vec::new());
-    let kernels = ptx::compile(text, |size, initial| {
+    let kernels = ptx::compile(text, limits::COMPUTE_CAPABILITY[device], |size, initial| {
         let address = context.memory.allocate(size, device)?;
         variables.push(address);
         let span = context.memory.span(address, size)?;
@@ -120,5 +121,19 @@ pub unsafe extern "C" fn cuModuleGetFunction(
         let function = *module.functions.get(&*name).ok_or(Status::NotFound)?;
         // SAFETY: the caller passes null or a place for the result.
         unsafe { put(out, || Ok(function)) }
+    })
+}
+
+/// Of a kernel's attributes, only the most dynamic shared memory can be set.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) -> Status {
+    const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+    with_context("cuFuncSetAttribute", |mut context| {
+        let kernel = context.primary().functions.get(function)?;
+        require(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES, "the attribute is not simulated")?;
+        let room = limits::MOST_SHARED_BYTES - kernel.shared.size();
+        require((0..=room as i32).contains(&value), "the device has less shared memory")?;
+        kernel.most_dynamic_shared.store(value as usize, Relaxed);
+        Ok(())
     })
 }

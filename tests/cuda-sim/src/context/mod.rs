@@ -3,6 +3,7 @@
 //! Calls only enqueue. [`Context::wait`] is the one place where work runs and where the host
 //! learns that it has.
 
+mod graph;
 mod streams;
 mod table;
 mod wait;
@@ -18,6 +19,7 @@ use crate::limits::DEVICES;
 use crate::memory::Memory;
 use crate::ptx::Kernel;
 use crate::status::{Error, Result, Status, explain};
+pub(crate) use graph::Graph;
 use streams::Streams;
 use table::Table;
 pub(crate) use work::Work;
@@ -46,6 +48,9 @@ pub(crate) struct Primary {
     pub(crate) retained: usize,
     pub(crate) modules: Table<Module>,
     pub(crate) functions: Table<Arc<Kernel>>,
+    pub(crate) graphs: Table<Graph>,
+    /// Those that have been instantiated.
+    pub(crate) ready_graphs: Table<Graph>,
     /// By allocation, the last work that a call without a stream left unfinished on it.
     pub(crate) unfinished: HashMap<u64, Clock>,
     fault: Option<Status>,

@@ -79,6 +79,12 @@ impl Streams {
         handle
     }
 
+    /// A stream that only the simulator knows.
+    pub(super) fn create_hidden(&mut self, device: usize) -> StreamId {
+        let handle = self.create(device, true, 0);
+        self.find(handle, device).expect("it has just been made")
+    }
+
     /// `current` is the device whose null stream is meant.
     pub(super) fn find(&self, handle: usize, current: usize) -> Result<StreamId> {
         if handle == 0 || handle == LEGACY {

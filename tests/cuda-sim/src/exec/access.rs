@@ -61,6 +61,13 @@ impl Access<'_> {
         Access { space: place.space, address, len, intent, how, by, value: &[] }
     }
 
+    /// One of 16 bytes.
+    fn chunk(space: Space, address: u64, how: Use, by: Visit) -> Self {
+        let address = if space == Space::Shared { address & u64::from(u32::MAX) } else { address };
+        let intent = if how == Use::Read { Intent::Read } else { Intent::Write };
+        Access { space, address, len: 16, intent, how, by, value: &[] }
+    }
+
     #[cold]
     fn fault(self, error: Error) -> Fault {
         let Access { address, len, intent, by, .. } = self;
@@ -182,6 +189,27 @@ impl<'a, 'f> Storage<'a, 'f> {
             registers[to][lane] = old;
         }
         Ok(())
+    }
+
+    pub(super) fn read_chunk(
+        &mut self,
+        by: Visit,
+        space: Space,
+        address: u64,
+    ) -> Result<[u8; 16], Fault> {
+        let bytes = self.reach(Access::chunk(space, address, Use::Read, by))?;
+        Ok(std::array::from_fn(|at| bytes[at]))
+    }
+
+    /// To shared memory.
+    pub(super) fn write_chunk(
+        &mut self,
+        by: Visit,
+        address: u64,
+        value: [u8; 16],
+    ) -> Result<(), Fault> {
+        let access = Access::chunk(Space::Shared, address, Use::Write, by);
+        self.reach(Access { value: &value, ..access }).map(|to| to.copy_from_slice(&value))
     }
 
     #[inline(always)]

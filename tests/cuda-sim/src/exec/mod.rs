@@ -2,10 +2,12 @@
 
 mod access;
 mod collective;
+mod matrix;
 mod races;
 mod warp;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::limits::{self, WARP};
 use crate::memory::{Footprint, fill_with_garbage};
@@ -14,6 +16,7 @@ use crate::status::{Error, Result, Status};
 use access::Storage;
 use warp::Warp;
 
+#[derive(Clone)]
 pub(crate) struct Launch {
     pub(crate) kernel: Arc<Kernel>,
     pub(crate) grid: [u32; 3],
@@ -49,6 +52,8 @@ impl Launch {
         };
         let threads = kernel.max_block.map_or(u64::MAX, volume).min(limits::BLOCK_THREADS.into());
         let shared = kernel.shared.size() + self.dynamic_shared;
+        let asked = kernel.shared.size() + kernel.most_dynamic_shared.load(Relaxed);
+        let most = asked.max(limits::SHARED_BYTES);
         let problem = if !fits(grid, limits::GRID) {
             format!("the grid {grid:?} is not between [1, 1, 1] and {:?}", limits::GRID)
         } else if !fits(block, limits::BLOCK) {
@@ -57,8 +62,8 @@ impl Launch {
             format!("the block {block:?} has more than {threads} threads")
         } else if let Some(required) = kernel.required_block.filter(|required| required != block) {
             format!("the block is {block:?}, but must be {required:?}")
-        } else if shared > limits::SHARED_BYTES {
-            format!("{shared} bytes of shared memory are more than {}", limits::SHARED_BYTES)
+        } else if shared > most {
+            format!("{shared} bytes of shared memory are more than {most}")
         } else {
             return Ok(());
         };

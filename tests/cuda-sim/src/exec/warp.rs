@@ -5,6 +5,7 @@
 //! whose other members have not arrived.
 
 use super::access::Storage;
+use super::matrix::{self, Copies};
 use super::races::{Races, Visit};
 use super::{Fault, Launch, collective, coordinates, volume};
 use crate::limits::WARP;
@@ -39,6 +40,7 @@ pub(super) struct Warp<'a> {
     pub(super) live: Mask,
     at_barrier: Mask,
     at_collective: Mask,
+    copies: Copies,
 }
 
 impl<'a> Warp<'a> {
@@ -55,7 +57,16 @@ impl<'a> Warp<'a> {
         };
         let registers = launch.kernel.registers.iter().map(row).collect();
         let places = [0; WARP];
-        Warp { launch, first, registers, places, live: 0, at_barrier: 0, at_collective: 0 }
+        Warp {
+            launch,
+            first,
+            registers,
+            places,
+            live: 0,
+            at_barrier: 0,
+            at_collective: 0,
+            copies: Copies::default(),
+        }
     }
 
     /// Readies the warp for a block. Ordinary registers keep what the last block left in them.
@@ -67,7 +78,7 @@ impl<'a> Warp<'a> {
         }
         let count = (volume(self.launch.block) as usize - self.first).min(WARP);
         self.live = Mask::MAX >> (WARP - count);
-        self.places = [0; WARP];
+        (self.places, self.copies) = Default::default();
     }
 
     /// The threads at a barrier, each with its step.
@@ -138,6 +149,21 @@ impl<'a> Warp<'a> {
                 Op::Store { place, from } => storage.store(by, &self.registers, place, from)?,
                 Op::Atomic { place, to, from: [a, b], update } => {
                     storage.update(by, &mut self.registers, place, [*to, *a, *b], update)?;
+                }
+                Op::StartCopy { to, from, bytes } => {
+                    self.copies.start(storage, by, &self.registers, ([to, from], *bytes))?;
+                }
+                Op::GroupCopies => self.copies.group(active),
+                Op::AwaitCopies(left) => self.copies.wait(storage, by, *left)?,
+                Op::LoadMatrices { .. } | Op::MultiplyMatrices { .. } if active != Mask::MAX => {
+                    let error = Status::IllegalInstruction.because("it needs the whole warp");
+                    return Err(self.fault(active.trailing_zeros() as usize, step, error));
+                }
+                Op::LoadMatrices { rows, to, is_transposed } => {
+                    matrix::load(storage, by, &mut self.registers, (rows, to), *is_transposed)?;
+                }
+                Op::MultiplyMatrices { to, a, b, c, widen } => {
+                    matrix::multiply(&mut self.registers, [to, a, c], b, *widen);
                 }
                 Op::Branch(target) if active == group => {
                     step = *target;

@@ -4,6 +4,7 @@
 //! starts. An address is the same in its own space and in the generic one.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 
 use super::types::{Space, Type};
 use crate::limits::WARP;
@@ -27,6 +28,8 @@ pub(crate) struct Kernel {
     pub(crate) shared: Frame,
     /// One thread's local variables, and the parameters of the functions that it calls.
     pub(crate) local: Frame,
+    /// What the host has asked for, if it has.
+    pub(crate) most_dynamic_shared: AtomicUsize,
     pub(crate) max_block: Option<[u32; 3]>,
     pub(crate) required_block: Option<[u32; 3]>,
 }
@@ -114,6 +117,30 @@ pub(crate) enum Op {
         to: Register,
         from: [Register; 2],
         update: Update,
+    },
+    /// Starts to copy 16 bytes to shared memory, of which so many are read and the rest are zeros.
+    StartCopy {
+        to: Place,
+        from: Place,
+        bytes: Register,
+    },
+    /// Makes a group of the thread's latest copies.
+    GroupCopies,
+    /// Waits for all of the thread's groups but so many.
+    AwaitCopies(usize),
+    /// The whole warp loads a matrix of 8 by 8 for each register.
+    LoadMatrices {
+        rows: Place,
+        to: Vec<Register>,
+        is_transposed: bool,
+    },
+    /// The whole warp computes `a` · `b` + `c`, for 16 by 16 times 16 by 8.
+    MultiplyMatrices {
+        to: [Register; 4],
+        a: [Register; 4],
+        b: [Register; 2],
+        c: [Register; 4],
+        widen: fn(u16) -> f32,
     },
     Branch(usize),
     ActiveMask(Register),

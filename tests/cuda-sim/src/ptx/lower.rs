@@ -57,6 +57,7 @@ pub(super) fn lower<'a>(
             params: Frame::new(Frame::PARAM),
             shared: Frame::new(Frame::SHARED),
             local: Frame::new(Frame::LOCAL),
+            most_dynamic_shared: 0.into(),
             max_block: function.max_block,
             required_block: function.required_block,
         },
@@ -99,6 +100,10 @@ impl<'a> Builder<'a> {
             }
         }
         Ok(kernel)
+    }
+
+    pub(super) fn target(&self) -> u32 {
+        self.module.target
     }
 
     fn scope(&mut self) -> &mut Scope<'a> {

@@ -25,9 +25,10 @@ fn invalid(line: u32, message: impl std::fmt::Display) -> Error {
 /// its size and its leading initial bytes.
 pub(crate) fn compile(
     text: &str,
+    capability: u32,
     mut place: impl FnMut(usize, &[u8]) -> Result<u64>,
 ) -> Result<Vec<Kernel>> {
-    let module = parse::parse(lex::lex(text)?)?;
+    let module = parse::parse(lex::lex(text)?, capability)?;
     let mut addresses = HashMap::new();
     for variable in &module.variables {
         if matches!(variable.space, Space::Global | Space::Const) {

@@ -10,10 +10,10 @@ use crate::status::{Error, Result, Status};
 /// Keeps the recursion off the end of the caller's stack.
 const MAX_NESTING: usize = 32;
 
-pub(super) fn parse(tokens: Vec<Token<'_>>) -> Result<Module<'_>> {
+pub(super) fn parse(tokens: Vec<Token<'_>>, capability: u32) -> Result<Module<'_>> {
     let mut parser = Parser { tokens, at: 0 };
     let mut module = Module::default();
-    parser.header()?;
+    module.target = parser.header(capability)?;
     while !parser.peek().is_empty() {
         match parser.peek() {
             ".visible" | ".extern" | ".weak" => parser.at += 1,
@@ -112,7 +112,8 @@ impl<'a> Parser<'a> {
         self.take("a type", |text| Type::parse(text.strip_prefix('.')?))
     }
 
-    fn header(&mut self) -> Result {
+    /// Returns the target.
+    fn header(&mut self, capability: u32) -> Result<u32> {
         self.expect(".version")?;
         let version: (u32, u32) = self.take("a version", |text| {
             let (major, minor) = text.split_once('.')?;
@@ -124,12 +125,12 @@ impl<'a> Parser<'a> {
             return Err(Status::UnsupportedPtxVersion.because(detail));
         }
         self.expect(".target")?;
-        self.take(&format!("a target up to sm_{}", limits::COMPUTE_CAPABILITY), |text| {
+        let target = self.take(&format!("a target up to sm_{capability}"), |text| {
             let target: u32 = text.strip_prefix("sm_")?.parse().ok()?;
-            (target <= limits::COMPUTE_CAPABILITY).then_some(())
+            (target <= capability).then_some(target)
         })?;
         self.expect(".address_size")?;
-        self.expect("64")
+        self.expect("64").map(|()| target)
     }
 
     fn variable(&mut self) -> Result<Variable<'a>> {

@@ -4,6 +4,8 @@ use super::types::{Kind, Space, Type};
 
 #[derive(Default)]
 pub(super) struct Module<'a> {
+    /// The compute capability that it is for.
+    pub(super) target: u32,
     pub(super) variables: Vec<Variable<'a>>,
     pub(super) functions: Vec<Function<'a>>,
 }

@@ -78,6 +78,7 @@ struct Variables {
     opweave_device: Option<String>,
     opweave_max_pending: Option<usize>,
     opweave_memory_limit: Option<String>,
+    opweave_gpu_memory_limit: Option<String>,
     opweave_stall_timeout_ms: Option<u64>,
     opweave_skip_passes: Option<Vec<String>>,
     opweave_log: Option<String>,
@@ -112,6 +113,7 @@ impl Variables {
         set(&mut config.device, self.opweave_device, |name| name.parse().ok())?;
         set(&mut config.max_pending, self.opweave_max_pending, Some)?;
         set(&mut config.memory_limit, self.opweave_memory_limit, |size| parse_size(&size))?;
+        set(&mut config.gpu_memory_limit, self.opweave_gpu_memory_limit, |it| parse_size(&it))?;
         let timeout = self.opweave_stall_timeout_ms.map(Duration::from_millis);
         set(&mut config.stall_timeout, timeout, Some)?;
         set(&mut config.skip_passes, self.opweave_skip_passes, |names| {

@@ -56,8 +56,10 @@ pub struct Config {
     pub device: Device,
     /// `OPWEAVE_MAX_PENDING`: how many pending operations make a new run wait.
     pub max_pending: usize,
-    /// `OPWEAVE_MEMORY_LIMIT`: the most bytes of tensor memory, with weights and caches.
+    /// `OPWEAVE_MEMORY_LIMIT`: the most bytes of tensor memory on the host, with weights and caches.
     pub memory_limit: usize,
+    /// `OPWEAVE_GPU_MEMORY_LIMIT`: the same for each GPU. Zero is all that it has.
+    pub gpu_memory_limit: usize,
     /// `OPWEAVE_STALL_TIMEOUT_MS`: when a running operator makes the engine log what it is doing.
     /// Zero turns that off.
     pub stall_timeout: Duration,
@@ -150,6 +152,7 @@ impl Default for Config {
             device: Device::Cpu,
             max_pending: pools.max_pending,
             memory_limit: ((usable_memory() / 4 * 3) >> 20).max(1) << 20,
+            gpu_memory_limit: 0,
             stall_timeout: pools.stall_timeout.unwrap_or_default(),
             skip_passes: vec![],
             log: LogLevel::Warn,

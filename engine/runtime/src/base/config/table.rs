@@ -7,7 +7,7 @@ use super::{Config, MOST_THREADS};
 use crate::base::Error;
 
 /// The planner's passes, in its order.
-pub(crate) const PASSES: [&str; 13] = [
+pub(crate) const PASSES: [&str; 15] = [
     "fold",
     "sizes",
     "half",
@@ -21,6 +21,8 @@ pub(crate) const PASSES: [&str; 13] = [
     "layout",
     "winograd",
     "elementwise",
+    "gather",
+    "replay",
 ];
 
 fn is_pass(name: &str) -> bool {
@@ -205,12 +207,20 @@ pub(super) const TABLE: &[Row] = &[
     },
     Row {
         name: "OPWEAVE_MEMORY_LIMIT",
-        meaning: "Most tensor memory, with weights and caches",
+        meaning: "Most tensor memory on the host, with weights and caches",
         note: "Past it an operator fails and the process lives. `GiB` and `Gi` are powers of 1024, `G` of 1000",
         varying_default: Some("75% of the machine's or container's"),
         allowed: "a size above 0, such as 2GiB, 2Gi, 2G or a number of bytes",
         is_valid: |config| config.memory_limit > 0,
         show: |config| show_size(config.memory_limit),
+    },
+    Row {
+        name: "OPWEAVE_GPU_MEMORY_LIMIT",
+        meaning: "The same for each GPU; 0 is all that it has",
+        note: "See [GPU memory](cuda.md#memory)",
+        allowed: "0 or a size, such as 2GiB, 2Gi, 2G or a number of bytes",
+        show: |config| show_size(config.gpu_memory_limit),
+        ..PLAIN
     },
     Row {
         name: "OPWEAVE_STALL_TIMEOUT_MS",
@@ -224,7 +234,7 @@ pub(super) const TABLE: &[Row] = &[
         name: "OPWEAVE_SKIP_PASSES",
         meaning: "Optimisations of the graph to leave out",
         note: "See [optimisations](operators.md#optimisations)",
-        allowed: "all, or some of fold, sizes, half, quantised, layer-norm, gelu, rotary, attention, batch-norm, epilogue, layout, winograd and elementwise, with commas between",
+        allowed: "all, or some of fold, sizes, half, quantised, layer-norm, gelu, rotary, attention, batch-norm, epilogue, layout, winograd, elementwise, gather and replay, with commas between",
         is_valid: |config| config.skip_passes.iter().all(|name| is_pass(name)),
         show: |config| config.skip_passes.join(","),
         ..PLAIN

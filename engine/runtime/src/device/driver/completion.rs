@@ -3,10 +3,13 @@
 //! The driver's own callbacks would not do: they never run after a fault, and may not call it.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
+
+use super::context::Context;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -15,13 +18,17 @@ type Job = Box<dyn FnOnce() + Send>;
 pub(super) struct Completion(Mutex<Option<(Sender<Job>, JoinHandle<()>)>>);
 
 impl Completion {
-    /// Runs a job after the earlier ones, or here and now if the system refuses the thread.
-    pub(super) fn run(&self, job: Job) {
+    /// Runs a job after the earlier ones, or here and now if the system refuses the thread. The
+    /// context, which is the same for all jobs, is then current.
+    pub(super) fn run(&self, context: &Arc<Context>, job: Job) {
         let mut running = self.0.lock();
         if running.is_none() {
             let (jobs, queue) = mpsc::channel::<Job>();
-            let serve =
-                || queue.into_iter().for_each(|job| _ = panic::catch_unwind(AssertUnwindSafe(job)));
+            let context = context.clone();
+            let serve = move || {
+                let _entered = context.enter_to_clean_up();
+                queue.into_iter().for_each(|job| _ = panic::catch_unwind(AssertUnwindSafe(job)));
+            };
             let thread = thread::Builder::new().name("opweave-cuda".into()).spawn(serve);
             *running = thread.ok().map(|thread| (jobs, thread));
         }
@@ -30,7 +37,10 @@ impl Completion {
             None => Some(job),
         };
         drop(running);
-        refused.into_iter().for_each(|job| job());
+        if let Some(job) = refused {
+            let _entered = context.enter_to_clean_up();
+            job();
+        }
     }
 }
 

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use cust::sys;
-
 use super::Gpu;
-use super::streams::{Checkpoint, StreamId, Uses};
+use super::api;
+use super::streams::{Checkpoint, StreamId, Streams, Uses};
 use crate::base::{Error, Result, ensure};
-use crate::device::{Access, COMPUTE_STREAMS};
+use crate::device::{Access, COMPUTE_STREAMS, Done};
 use crate::tensor::memory::{Pool, Storage};
 use crate::tensor::{DType, Tensor, byte_size};
 
@@ -26,16 +25,22 @@ impl Gpu {
             let (_entered, stream) = (self.enter()?, self.streams.raw(StreamId::UPLOAD));
             // SAFETY: the caller's promise, and the wait below outlasts the copy.
             self.context().check(unsafe {
-                sys::cuMemcpyHtoDAsync_v2(to as u64, bytes.as_ptr().cast(), bytes.len(), stream)
+                api::cuMemcpyHtoDAsync_v2(to as u64, bytes.as_ptr().cast(), bytes.len(), stream)
             })?;
         }
         self.streams.drain(StreamId::UPLOAD)
     }
 
-    /// Starts a copy of a host tensor through pinned memory, unless a prefetcher has made one.
+    /// The tensor if it is in this device's memory, or else a prefetcher's copy of it there.
+    pub(crate) fn resident(&self, tensor: &Tensor) -> Option<Tensor> {
+        let copy = if tensor.is_on_host() { tensor.twin() } else { Some(tensor.clone()) };
+        copy.filter(|copy| self.owns(copy))
+    }
+
+    /// Starts a copy of a host tensor through pinned memory, unless there is one here.
     pub(crate) fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
-        if let Some(twin) = tensor.twin().filter(|twin| self.owns(twin)) {
-            return Ok(twin);
+        if let Some(here) = self.resident(tensor) {
+            return Ok(here);
         }
         let stream = StreamId::UPLOAD;
         let copy = like(tensor, |bytes| self.take(&self.device_pool, Some(stream), bytes))?;
@@ -70,7 +75,7 @@ impl Gpu {
             let raw = self.streams.raw(out);
             // SAFETY: both have this many bytes, and the uses noted below keep them from being reused.
             let copy = || unsafe {
-                sys::cuMemcpyPeerAsync(to_address, to_context, address, context, bytes, raw)
+                api::cuMemcpyPeerAsync(to_address, to_context, address, context, bytes, raw)
             };
             self.context().check(self.timeline.copy(&self.streams, out, copy))?;
         }
@@ -97,21 +102,19 @@ impl Gpu {
             let pinned = like(tensor, |bytes| self.pinned(bytes))?;
             Ok((self.enqueue(StreamId::download(stream), &pinned, tensor)?, pinned))
         };
-        let ((checkpoint, pinned), streams, host) = match start() {
-            Ok(started) => (started, self.streams.clone(), host.clone()),
-            Err(error) => return done(Err(error)),
-        };
-        // Pinned memory is scarce, and is not there after a fork, so users get ordinary memory.
-        let finish = move || {
-            let copy =
-                streams.wait(&checkpoint).and_then(|()| pinned.copy_in(|size| host.storage(size)));
-            drop((pinned, checkpoint, streams));
-            done(copy);
-        };
-        match self.is_naive {
-            true => finish(),
-            false => self.completions[stream % COMPUTE_STREAMS].run(Box::new(finish)),
+        match start() {
+            Ok((checkpoint, pinned)) => self.arrival(checkpoint, vec![pinned]).then(
+                self,
+                stream,
+                host,
+                Box::new(|copies| done(copies.map(|mut copies| copies.remove(0)))),
+            ),
+            Err(error) => done(Err(error)),
         }
+    }
+
+    pub(super) fn arrival(&self, checkpoint: Arc<Checkpoint>, pinned: Vec<Tensor>) -> Arrival {
+        Arrival { pinned, checkpoint, streams: self.streams.clone() }
     }
 
     /// Copies between tensors of one size in device or pinned memory, and returns a checkpoint after that.
@@ -124,10 +127,10 @@ impl Gpu {
         // SAFETY: both have this many bytes, and the uses noted below keep them from being reused.
         let copy = || unsafe {
             match sides {
-                _ if bytes == 0 => sys::CUresult::CUDA_SUCCESS,
-                (true, _) => sys::cuMemcpyDtoHAsync_v2(to.cast(), from as u64, bytes, raw),
-                (false, true) => sys::cuMemcpyHtoDAsync_v2(to as u64, from.cast(), bytes, raw),
-                (false, false) => sys::cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, raw),
+                _ if bytes == 0 => api::SUCCESS,
+                (true, _) => api::cuMemcpyDtoHAsync_v2(to.cast(), from as u64, bytes, raw),
+                (false, true) => api::cuMemcpyHtoDAsync_v2(to as u64, from.cast(), bytes, raw),
+                (false, false) => api::cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, raw),
             }
         };
         self.context().check(self.timeline.copy(&self.streams, stream, copy))?;
@@ -135,18 +138,47 @@ impl Gpu {
         self.streams.checkpoint(stream)
     }
 
-    fn uses<'t>(&self, tensor: &'t Tensor) -> Result<&'t Uses> {
+    pub(super) fn uses<'t>(&self, tensor: &'t Tensor) -> Result<&'t Uses> {
         let uses = tensor.uses().filter(|uses| self.streams.owns(uses));
         uses.ok_or_else(|| Error::misuse(format_args!("{tensor} is not on {}", self.device())))
     }
 }
 
+/// Downloads that are on their way.
+pub(crate) struct Arrival {
+    pinned: Vec<Tensor>,
+    checkpoint: Arc<Checkpoint>,
+    streams: Arc<Streams>,
+}
+
+impl Arrival {
+    /// Blocks until they are there. The context must be current.
+    pub(super) fn wait(self, host: &Arc<Pool>) -> Result<Vec<Tensor>> {
+        self.streams.wait(&self.checkpoint)?;
+        // Pinned memory is scarce, and is not there after a fork, so users get ordinary memory.
+        self.pinned.iter().map(|pinned| pinned.copy_in(|size| host.storage(size))).collect()
+    }
+
+    /// Gives them to `done` on a compute stream's completion thread, or in naive mode now.
+    pub(super) fn then(self, gpu: &Gpu, stream: usize, host: &Arc<Pool>, done: Done) {
+        let host = host.clone();
+        if gpu.is_naive {
+            return done(gpu.enter().and_then(|_entered| self.wait(&host)));
+        }
+        let job = Box::new(move || done(self.wait(&host)));
+        gpu.completions[stream % COMPUTE_STREAMS].run(&gpu.streams.context, job);
+    }
+}
+
 /// A tensor of the same type and shape, in new memory.
-fn like(tensor: &Tensor, memory: impl FnOnce(usize) -> Result<Storage>) -> Result<Tensor> {
+pub(super) fn like(
+    tensor: &Tensor,
+    memory: impl FnOnce(usize) -> Result<Storage>,
+) -> Result<Tensor> {
     ensure!(tensor.dtype() != DType::String, "strings cannot be on a GPU");
     Tensor::allocate_in(tensor.dtype(), tensor.shape(), memory)
 }
 
-fn size(tensor: &Tensor) -> Result<usize> {
+pub(super) fn size(tensor: &Tensor) -> Result<usize> {
     byte_size(tensor.dtype(), tensor.shape(), 0)
 }

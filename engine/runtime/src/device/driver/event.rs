@@ -4,47 +4,47 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cust::sys;
-
+use super::api;
 use super::context::{Context, Handle};
 use crate::base::Result;
 
 pub(super) struct Event {
-    raw: Handle<sys::CUevent>,
+    raw: Handle<api::CUevent>,
     context: Arc<Context>,
 }
 
 impl Event {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
-        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+        Self::with_flags(context, api::CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
     /// One that also notes when it is reached, which costs the device more.
     pub(super) fn timed(context: &Arc<Context>) -> Result<Self> {
-        Self::with_flags(context, sys::CUevent_flags::CU_EVENT_DEFAULT)
+        Self::with_flags(context, api::CUevent_flags::CU_EVENT_DEFAULT)
     }
 
-    fn with_flags(context: &Arc<Context>, flags: sys::CUevent_flags) -> Result<Self> {
+    fn with_flags(context: &Arc<Context>, flags: api::CUevent_flags) -> Result<Self> {
         let (_entered, mut raw) = (context.enter()?, ptr::null_mut());
         // SAFETY: a valid place.
-        context.check(unsafe { sys::cuEventCreate(&mut raw, flags as u32) })?;
+        context.check(unsafe { api::cuEventCreate(&mut raw, flags as u32) })?;
         Ok(Self { raw: Handle(raw), context: context.clone() })
     }
 
-    pub(super) fn raw(&self) -> sys::CUevent {
+    pub(super) fn raw(&self) -> api::CUevent {
         self.raw.0
     }
 
-    pub(super) fn record(&self, stream: sys::CUstream) -> Result<()> {
+    pub(super) fn record(&self, stream: api::CUstream) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: a live event. The driver checks the stream.
-        self.context.check(unsafe { sys::cuEventRecord(self.raw.0, stream) })
+        self.context.check(unsafe { api::cuEventRecord(self.raw.0, stream) })
     }
 
+    /// The context must be current.
     pub(super) fn wait(&self) -> Result<()> {
-        let _entered = self.context.enter()?;
+        self.context.health()?;
         // SAFETY: a live event.
-        self.context.check(unsafe { sys::cuEventSynchronize(self.raw.0) })
+        self.context.check(unsafe { api::cuEventSynchronize(self.raw.0) })
     }
 
     /// The time between two timed events, if both have been reached. This never blocks.
@@ -52,9 +52,9 @@ impl Event {
         let (_entered, mut milliseconds) = (self.context.enter().ok()?, 0.0);
         // SAFETY: live events and a valid place.
         let result =
-            unsafe { sys::cuEventElapsedTime(&mut milliseconds, earlier.raw.0, self.raw.0) };
+            unsafe { api::cuEventElapsedTime(&mut milliseconds, earlier.raw.0, self.raw.0) };
         let time = Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default();
-        (result as i32 == 0).then_some(time)
+        (result == api::SUCCESS).then_some(time)
     }
 }
 
@@ -62,6 +62,6 @@ impl Drop for Event {
     fn drop(&mut self) {
         let _entered = self.context.enter_to_clean_up();
         // SAFETY: a live event. The driver keeps it until the waits that were enqueued are over.
-        _ = unsafe { sys::cuEventDestroy_v2(self.raw.0) };
+        _ = unsafe { api::cuEventDestroy_v2(self.raw.0) };
     }
 }

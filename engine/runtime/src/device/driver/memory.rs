@@ -3,15 +3,16 @@
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use cust::sys;
-
-use super::streams::Streams;
+use super::api;
+use super::streams::{Streams, Uses};
 use crate::base::{Error, Result};
 use crate::tensor::memory::{Allocation, out_of_memory};
 
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Device,
+    /// Device memory whose uses the engine does not see, such as a plugin's packed weights.
+    Unseen,
     Pinned,
 }
 
@@ -19,7 +20,7 @@ pub(super) enum Kind {
 struct Memory {
     address: usize,
     kind: Kind,
-    streams: Arc<Streams>,
+    uses: Arc<Uses>,
 }
 
 pub(super) fn allocate(streams: &Arc<Streams>, kind: Kind, bytes: usize) -> Result<Allocation> {
@@ -35,39 +36,40 @@ pub(super) fn allocate(streams: &Arc<Streams>, kind: Kind, bytes: usize) -> Resu
     // SAFETY: valid places, and then as many bytes as were just allocated.
     let address = unsafe {
         match kind {
-            Kind::Device => {
-                check(sys::cuMemAlloc_v2(&mut on_device, bytes), "device")?;
+            Kind::Device | Kind::Unseen => {
+                check(api::cuMemAlloc_v2(&mut on_device, bytes), "device")?;
                 ptr::without_provenance_mut(on_device as usize)
             }
             Kind::Pinned => {
-                check(sys::cuMemAllocHost_v2(&mut pinned, bytes), "pinned")?;
+                check(api::cuMemAllocHost_v2(&mut pinned, bytes), "pinned")?;
                 pinned.cast::<u8>().write_bytes(0, bytes); // host memory is always initialised
                 pinned.cast::<u8>()
             }
         }
     };
-    let memory = Memory { address: address.expose_provenance(), kind, streams: streams.clone() };
+    let uses = Arc::new(streams.new_uses());
+    let memory = Memory { address: address.expose_provenance(), kind, uses: uses.clone() };
     let address = NonNull::new(address).ok_or_else(|| out_of_memory("the driver gave none"))?;
-    Ok(Allocation {
-        device_record: Some(Arc::new(streams.new_uses())),
-        ..Allocation::new(address, memory)
-    })
+    Ok(Allocation { device_record: Some(uses), ..Allocation::new(address, memory) })
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if self.streams.context.is_inherited() {
+        let streams = &self.uses.streams;
+        if streams.context.is_inherited() {
             return;
         }
-        // Not only its own uses, since those of a plugin's block are unknown. If this fails, the
-        // device has, and runs nothing any more.
-        _ = self.streams.drain_all();
-        let _entered = self.streams.context.enter_to_clean_up();
+        // If this fails, the device has, and runs nothing any more.
+        _ = match self.kind {
+            Kind::Unseen => streams.drain_all(),
+            Kind::Device | Kind::Pinned => streams.wait_for(&self.uses),
+        };
+        let _entered = streams.context.enter_to_clean_up();
         // SAFETY: it came from the matching call, and no work is left that uses it.
         _ = unsafe {
             match self.kind {
-                Kind::Device => sys::cuMemFree_v2(self.address as u64),
-                Kind::Pinned => sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(self.address)),
+                Kind::Device | Kind::Unseen => api::cuMemFree_v2(self.address as u64),
+                Kind::Pinned => api::cuMemFreeHost(ptr::with_exposed_provenance_mut(self.address)),
             }
         };
     }

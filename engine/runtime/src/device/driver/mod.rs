@@ -3,34 +3,44 @@
 //! An operation ends, for the scheduler, when its work is enqueued. From there on [`streams`] keeps
 //! the order, and only a download waits for the device.
 
+mod api;
 mod completion;
 mod context;
 mod copy;
 mod event;
+mod foreign;
 mod launch;
 mod memory;
 mod modules;
+mod recording;
 mod streams;
+mod tape;
 mod timeline;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use opweave_abi as abi;
 
 use self::completion::Completion;
-use self::context::{Context, Entered};
+use self::context::{Abilities, Context, Entered};
+pub(super) use self::foreign::{copy_to_host, lend};
 use self::memory::Kind;
 use self::modules::Modules;
+pub(crate) use self::recording::Recording;
 pub(crate) use self::streams::Uses;
 use self::streams::{StreamId, Streams};
+pub(crate) use self::tape::Tape;
 use self::timeline::Timeline;
 use super::{Access, COMPUTE_STREAMS};
 use crate::base::{Device, Result};
 use crate::tensor::Tensor;
-use crate::tensor::memory::{Allocation, HOST, Limit, Pool, Storage};
+use crate::tensor::memory::{Allocation, HOST, Hoard, Limit, Pool, Storage};
 use crate::trace::{GpuWork, Meter};
 
 pub(crate) struct Gpu {
+    pub(crate) abilities: Abilities,
+    /// That of its own memory, and how many bytes that allows.
+    limit: (Arc<Limit>, usize),
     completions: [Completion; COMPUTE_STREAMS],
     device_pool: Arc<Pool>,
     pinned_pool: Arc<Pool>,
@@ -44,26 +54,50 @@ pub(crate) struct Gpu {
 impl Gpu {
     pub(crate) fn open(
         index: u16,
-        limit: &Arc<Limit>,
+        &(ref host_limit, most): &(Arc<Limit>, usize),
         is_naive: bool,
         tracer: Option<&Arc<Meter>>,
     ) -> Result<Self> {
         let streams = Context::open(index).and_then(Streams::new).map(Arc::new);
         let streams =
             streams.map_err(|error| error.context(format_args!("cannot open cuda:{index}")))?;
-        let pool = |device, kind| {
+        let (abilities, most) =
+            (streams.context.abilities()?, if most > 0 { most } else { usize::MAX });
+        let limit = Limit::named("OPWEAVE_GPU_MEMORY_LIMIT", most);
+        let pool = |device, kind, limit: &Arc<Limit>| {
             let streams = streams.clone();
             Pool::new(device, limit.clone(), Box::new(move |n| memory::allocate(&streams, kind, n)))
         };
         let device = abi::Device { kind: abi::DEVICE_CUDA, index: index.into() };
-        let (device_pool, pinned_pool) = (pool(device, Kind::Device), pool(HOST, Kind::Pinned));
+        let (device_pool, pinned_pool) =
+            (pool(device, Kind::Device, &limit), pool(HOST, Kind::Pinned, host_limit));
         let ((completions, modules), timeline) =
             (Default::default(), Timeline::new(&streams, tracer)?);
-        Ok(Self { completions, device_pool, pinned_pool, modules, timeline, streams, is_naive })
+        let limit = (limit, most.min(abilities.memory));
+        Ok(Self {
+            abilities,
+            limit,
+            completions,
+            device_pool,
+            pinned_pool,
+            modules,
+            timeline,
+            streams,
+            is_naive,
+        })
     }
 
     pub(crate) fn device(&self) -> Device {
         self.context().device
+    }
+
+    /// The most device memory that the engine may use.
+    pub(crate) fn capacity(&self) -> usize {
+        self.limit.1
+    }
+
+    pub(crate) fn add_hoard(&self, hoard: Weak<dyn Hoard>) {
+        self.limit.0.add_hoard(hoard);
     }
 
     /// Fails if the device has, also if no work has noticed that yet.

@@ -16,16 +16,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::{array, fmt, ptr};
+use std::{array, fmt, mem, ptr};
 
-use cust::sys;
 use parking_lot::Mutex;
 
+use super::api;
+use super::completion::Completion;
 use super::context::{Context, Handle};
 use super::event::Event;
 use crate::base::Result;
 use crate::device::{Access, COMPUTE_STREAMS};
 
+/// The driver has eight queues by default. Further streams would share them, and wait for each other.
 pub(super) const STREAMS: usize = 2 * COMPUTE_STREAMS + 2;
 /// How many checkpoints a stream keeps. Waiting for a later one than need be is only slower.
 const CHECKPOINTS: usize = 32;
@@ -82,8 +84,8 @@ impl Clock {
 
 /// The work that has touched a block of memory.
 pub(crate) struct Uses {
-    /// The address of the context whose tickets these are.
-    owner: usize,
+    /// Whose tickets these are.
+    pub(super) streams: Arc<Streams>,
     last: Clock,
     /// The last write's ticket times [`STREAMS`], plus its stream. A writer is the only holder.
     written: AtomicU64,
@@ -105,7 +107,7 @@ pub(super) struct Checkpoint {
 }
 
 struct Stream {
-    raw: Handle<sys::CUstream>,
+    raw: Handle<api::CUstream>,
     /// What new work on it follows. Its own entry is its last ticket.
     follows: Clock,
     /// The oldest first.
@@ -117,34 +119,36 @@ pub(super) struct Streams {
     streams: Vec<Stream>,
     /// What the host knows to have ended.
     ended: Clock,
+    /// Waits until memory that another library has given back is idle.
+    pub(super) returns: Completion,
 }
 
 impl Streams {
     pub(super) fn new(context: Context) -> Result<Self> {
-        let mut new = Self { context: context.into(), streams: vec![], ended: Clock::default() };
+        let (streams, ended, returns) = Default::default();
+        let mut new = Self { context: context.into(), streams, ended, returns };
         let _entered = new.context.enter()?;
         for _ in 0..STREAMS {
-            // cust drops this flag, and an embedder's work on the null stream would then stop ours.
-            let (mut raw, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+            // Without this flag, an embedder's work on the null stream would stop ours.
+            let (mut raw, flags) = (ptr::null_mut(), api::CUstream_flags::CU_STREAM_NON_BLOCKING);
             // SAFETY: a valid place.
-            new.context.check(unsafe { sys::cuStreamCreate(&mut raw, flags as u32) })?;
+            new.context.check(unsafe { api::cuStreamCreate(&mut raw, flags as u32) })?;
             let (follows, checkpoints) = Default::default();
             new.streams.push(Stream { raw: Handle(raw), follows, checkpoints });
         }
         Ok(new)
     }
 
-    pub(super) fn raw(&self, stream: StreamId) -> sys::CUstream {
+    pub(super) fn raw(&self, stream: StreamId) -> api::CUstream {
         self.streams[stream.0].raw.0
     }
 
-    pub(super) fn new_uses(&self) -> Uses {
-        let owner = Arc::as_ptr(&self.context).addr();
-        Uses { owner, last: Clock::default(), written: AtomicU64::new(0) }
+    pub(super) fn new_uses(self: &Arc<Self>) -> Uses {
+        Uses { streams: self.clone(), last: Clock::default(), written: AtomicU64::new(0) }
     }
 
     pub(super) fn owns(&self, uses: &Uses) -> bool {
-        uses.owner == Arc::as_ptr(&self.context).addr()
+        ptr::eq(self, &*uses.streams)
     }
 
     /// Rule 1.
@@ -178,7 +182,7 @@ impl Streams {
         let _entered = self.context.enter()?;
         // SAFETY: a live stream and a recorded event, which may be recorded anew after this call.
         self.context
-            .check(unsafe { sys::cuStreamWaitEvent(self.raw(stream), checkpoint.event.raw(), 0) })
+            .check(unsafe { api::cuStreamWaitEvent(self.raw(stream), checkpoint.event.raw(), 0) })
     }
 
     /// A checkpoint after all the work that has taken a ticket on this stream.
@@ -186,7 +190,7 @@ impl Streams {
         self.mark_after((stream, self.streams[stream.0].follows.0[stream.0].load(Acquire)))
     }
 
-    /// Blocks until a checkpoint has been reached.
+    /// Blocks until a checkpoint has been reached. The context must be current.
     pub(super) fn wait(&self, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint.event.wait().map(|()| self.ended.advance_to(checkpoint))
     }
@@ -194,12 +198,29 @@ impl Streams {
     /// Blocks until the host can overwrite memory.
     pub(super) fn wait_for(&self, uses: &Uses) -> Result<()> {
         let mut pending = uses.before(Access::Write).filter(|&work| !self.is_after(None, work));
-        pending.try_for_each(|work| self.wait(&*self.mark_after(work)?))
+        pending.try_for_each(|work| {
+            let _entered = self.context.enter()?;
+            self.wait(&*self.mark_after(work)?)
+        })
+    }
+
+    /// Makes a stream that is not ours wait until it may read memory.
+    ///
+    /// # Safety
+    /// The stream must be one of this context.
+    pub(super) unsafe fn lead(&self, stream: api::CUstream, uses: &Uses) -> Result<()> {
+        for work in uses.before(Access::Read).filter(|&work| !self.is_after(None, work)) {
+            let (_entered, checkpoint) = (self.context.enter()?, self.mark_after(work)?);
+            // SAFETY: the caller's promise, and a recorded event.
+            let waits = unsafe { api::cuStreamWaitEvent(stream, checkpoint.event.raw(), 0) };
+            self.context.check(waits)?;
+        }
+        Ok(())
     }
 
     /// Blocks until all that is on a stream has ended, with a ticket or without.
     pub(super) fn drain(&self, stream: StreamId) -> Result<()> {
-        self.ask(stream, sys::cuStreamSynchronize)
+        self.ask(stream, api::cuStreamSynchronize)
     }
 
     pub(super) fn drain_all(&self) -> Result<()> {
@@ -209,18 +230,14 @@ impl Streams {
     /// Learns which streams have become idle, and whether the device has failed, without blocking.
     pub(super) fn poll(&self) -> Result<()> {
         let _entered = self.context.enter()?;
-        (0..STREAMS).try_for_each(|stream| self.ask(StreamId(stream), sys::cuStreamQuery))
+        (0..STREAMS).try_for_each(|stream| self.ask(StreamId(stream), api::cuStreamQuery))
     }
 
-    fn ask(
-        &self,
-        stream: StreamId,
-        is_idle: unsafe extern "C" fn(sys::CUstream) -> sys::CUresult,
-    ) -> Result<()> {
+    fn ask(&self, stream: StreamId, is_idle: unsafe fn(api::CUstream) -> api::Code) -> Result<()> {
         let (_entered, clock) = (self.context.enter()?, self.streams[stream.0].follows.read());
         // SAFETY: a live stream.
         let result = unsafe { is_idle(self.raw(stream)) };
-        if result as i32 != sys::CUresult::CUDA_ERROR_NOT_READY as i32 {
+        if result != api::NOT_READY {
             self.context.check(result)?;
             self.ended.advance(stream, clock[stream.0]);
         }
@@ -241,7 +258,10 @@ impl Streams {
         {
             return Ok(checkpoint.clone());
         }
-        let oldest = (checkpoints.len() >= CHECKPOINTS).then(|| checkpoints.pop_front()).flatten();
+        let has_ended = |it: &Arc<Checkpoint>| self.ended.has_reached((id, it.clock[id.0]));
+        let is_spare =
+            checkpoints.len() >= CHECKPOINTS || checkpoints.front().is_some_and(has_ended);
+        let oldest = is_spare.then(|| checkpoints.pop_front()).flatten();
         let event = match oldest.and_then(Arc::into_inner) {
             Some(unused) => unused.event,
             None => Event::new(&self.context)?,
@@ -257,12 +277,12 @@ impl Streams {
 impl Drop for Streams {
     fn drop(&mut self) {
         if self.context.is_inherited() {
-            return std::mem::forget((self.context.clone(), std::mem::take(&mut self.streams)));
+            return mem::forget((mem::take(&mut self.returns), mem::take(&mut self.streams)));
         }
         let _entered = self.context.enter_to_clean_up();
         for stream in self.streams.drain(..) {
             // SAFETY: a live stream, which nothing else can reach any more.
-            _ = unsafe { sys::cuStreamDestroy_v2(stream.raw.0) };
+            _ = unsafe { api::cuStreamDestroy_v2(stream.raw.0) };
         }
     }
 }

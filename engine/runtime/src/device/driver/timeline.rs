@@ -48,7 +48,7 @@ impl Timeline {
     /// The streams must be new, so that the one wait here is for no work.
     pub(super) fn new(streams: &Streams, tracer: Option<&Arc<Meter>>) -> Result<Self> {
         let Some(meter) = tracer else { return Ok(Self::default()) };
-        let origin = Event::timed(&streams.context)?;
+        let (_entered, origin) = (streams.context.enter()?, Event::timed(&streams.context)?);
         origin.record(streams.raw(StreamId::UPLOAD)).and_then(|()| origin.wait())?;
         Ok(Self { trace: Some((meter.clone(), origin, Instant::now())), ..Self::default() })
     }

@@ -27,7 +27,7 @@ impl PredictorSettings {
     /// nested calls have no order.
     pub(super) fn callee(&self, spec: NodeSpec, inputs: &Inputs) -> Result<Callee> {
         let on_gpu = inputs.iter().flatten().find(|input| !input.is_on_host());
-        let device = on_gpu.map_or(Device::Cpu, |input| Device::Cuda(input.device().index as u16));
+        let device = on_gpu.map_or(Device::Cpu, |input| input.device());
         let create = |key: &CallKey| self.create(key).map_err(|error| key.spec.blame(error));
         let (kernel, pooled) =
             self.callees.get_or_make(CallKey::new(spec, inputs, device), create)?;

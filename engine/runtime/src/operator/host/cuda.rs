@@ -10,20 +10,28 @@ use super::{Frame, blocks, raw, serve};
 use crate::base::{Error, Result};
 use crate::device::Gpu;
 
-pub(super) static TABLE: abi::Cuda =
-    abi::Cuda { size: size_of::<abi::Cuda>() as u64, stream, launch, read_back, block_upload };
+pub(super) static TABLE: abi::Cuda = abi::Cuda {
+    size: size_of::<abi::Cuda>() as u64,
+    stream,
+    launch,
+    read_back,
+    block_upload,
+    compute_capability,
+    multiprocessors,
+};
 
 fn not_on_gpu() -> Error {
     Error::misuse("CUDA services are for CUDA kernels")
 }
 
-/// The call's GPU and stream.
+/// The call's GPU and stream, for work that a recording would miss.
 ///
 /// # Safety
 /// `call` must be live for `'a`.
 unsafe fn place<'a>(call: *mut abi::Call) -> Result<(&'a Gpu, usize)> {
     // SAFETY: the caller's promise.
     let frame = unsafe { Frame::of(call) };
+    frame.leave_recordings()?;
     Ok((frame.kernel.gpu().ok_or_else(not_on_gpu)?, frame.stream))
 }
 
@@ -35,8 +43,11 @@ unsafe extern "C" fn stream(call: *mut abi::Call, raw: *mut *mut c_void) -> *mut
 unsafe extern "C" fn launch(call: *mut abi::Call, launch: *const abi::Launch) -> *mut abi::Status {
     // SAFETY: the ABI.
     serve(|| unsafe {
-        let (gpu, stream) = place(call)?;
-        gpu.launch(stream, &raw::sized(launch)?)
+        let (frame, launch) = (Frame::of(call), raw::sized(launch)?);
+        match (frame.kernel.gpu().ok_or_else(not_on_gpu)?, &frame.tape) {
+            (_, Some(tape)) => tape.launch(&launch),
+            (gpu, None) => gpu.launch(frame.stream, &launch),
+        }
     })
 }
 
@@ -65,4 +76,14 @@ unsafe extern "C" fn block_upload(
         blocks::give(Arc::new(gpu.upload_block(bytes.as_bytes())?), handle, data);
         Ok(())
     })
+}
+
+unsafe extern "C" fn compute_capability(node: *mut abi::Node) -> u32 {
+    // SAFETY: the ABI.
+    unsafe { &*node.cast::<Planning<'_>>() }.gpu.map_or(0, |gpu| gpu.abilities.compute_capability)
+}
+
+unsafe extern "C" fn multiprocessors(node: *mut abi::Node) -> u32 {
+    // SAFETY: the ABI.
+    unsafe { &*node.cast::<Planning<'_>>() }.gpu.map_or(0, |gpu| gpu.abilities.multiprocessors)
 }

@@ -28,6 +28,7 @@ use super::states::{BorrowedState, States};
 use super::timeout::Due;
 use super::{PredictorSettings, Remote, RunSettings, Stopper, to_result};
 use crate::base::{Error, ErrorKind, Result};
+use crate::device::Tape;
 use crate::tensor::memory::Storage;
 use crate::tensor::{DType, Spare, Tensor, check_offsets};
 
@@ -101,6 +102,8 @@ pub(crate) struct Frame<'a> {
     pub(super) given: Cow<'a, [Option<Tensor>]>,
     pub(super) seed: u64,
     pub(crate) stream: usize,
+    /// What takes down the launches, if they are only recorded.
+    pub(crate) tape: Option<Arc<Tape>>,
     pub(super) inline_depth: usize,
     pub(super) stopper: Option<Arc<Stopper>>,
     pub(super) due: Option<Box<Due>>,
@@ -175,6 +178,7 @@ impl<'a> Frame<'a> {
             given,
             seed: caller.seed,
             stream: caller.stream,
+            tape: None,
             inline_depth: caller.inline_depth,
             stopper: caller.stopper.cloned(),
             due: None,

@@ -1,10 +1,12 @@
 //! What a CUDA kernel's call adds to its frame: its place in the order of the GPU's streams.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use opweave_abi as abi;
 
 use super::frame::Frame;
-use crate::base::Result;
-use crate::device::Access;
+use crate::base::{Error, Result};
+use crate::device::{Access, Gpu};
 use crate::tensor::Tensor;
 use crate::tensor::memory::Storage;
 
@@ -24,14 +26,39 @@ impl Frame<'_> {
     /// Makes the call's stream wait until it may read or write a tensor.
     #[inline]
     pub(super) fn follow(&self, tensor: &Tensor, access: Access) -> Result<()> {
-        let place = self.kernel.gpu().filter(|gpu| gpu.owns(tensor)).zip(tensor.uses());
-        place.map_or(Ok(()), |(gpu, uses)| gpu.follow(self.stream, uses, access))
+        let gpu = self.kernel.gpu().filter(|gpu| gpu.owns(tensor) && self.tape.is_none());
+        gpu.zip(tensor.uses()).map_or(Ok(()), |(gpu, uses)| gpu.follow(self.stream, uses, access))
+    }
+
+    /// Device memory that the call's work can write at once.
+    pub(super) fn storage_on(&self, gpu: &Gpu, bytes: usize) -> Result<Storage> {
+        self.tape.as_ref().map_or_else(|| gpu.storage(self.stream, bytes), |it| it.storage(bytes))
+    }
+
+    /// Notes that the kernel does more than launch the same work for the same shapes.
+    #[inline]
+    pub(super) fn forbid_recording(&self) {
+        if !self.kernel.is_unrecordable.load(Relaxed) {
+            self.kernel.is_unrecordable.store(true, Relaxed);
+        }
+    }
+
+    /// The same before a service that needs the work so far to be really enqueued.
+    pub(super) fn leave_recordings(&self) -> Result<()> {
+        self.forbid_recording();
+        match self.tape {
+            Some(_) => Err(Error::unsupported("a call that is being recorded can only launch")),
+            None => Ok(()),
+        }
     }
 
     /// Notes that the call's work so far may read a tensor which the call is letting go of.
     pub(super) fn note_read(&self, tensor: &Tensor) {
-        if let Some((gpu, uses)) =
-            self.kernel.gpu().filter(|gpu| gpu.owns(tensor)).zip(tensor.uses())
+        if let Some((gpu, uses)) = self
+            .kernel
+            .gpu()
+            .filter(|gpu| gpu.owns(tensor) && self.tape.is_none())
+            .zip(tensor.uses())
         {
             // A failure of the device lasts, so the end of the call reports it.
             _ = gpu.finish(self.stream, &mut [(uses, Access::Read)].into_iter());
@@ -54,6 +81,10 @@ impl Frame<'_> {
         let tensors = tensors.filter(|(tensor, _)| gpu.owns(tensor) && !tensor.is_on_host());
         let tensors = tensors.filter_map(|(tensor, access)| Some((tensor.uses()?, access)));
         let scratch = state.scratch.iter().filter_map(Storage::uses);
+        if let Some(tape) = &self.tape {
+            tape.finish(&mut tensors.chain(scratch.map(|uses| (uses, Access::Write))));
+            return Ok(());
+        }
         let own = scratch.chain([&**calls]).map(|uses| (uses, Access::Read));
         gpu.finish(self.stream, &mut tensors.chain(own))
     }

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use opweave_abi as abi;
@@ -47,6 +48,8 @@ pub(crate) struct Kernel {
     pub(crate) timeout: Option<Duration>,
     /// For each output, unless they go unchecked.
     pub(super) expected: Vec<Expected>,
+    /// Whether a call has taken the stream or a seed, read a value back or called an operator.
+    pub(super) is_unrecordable: AtomicBool,
 }
 
 // SAFETY: as for `Opaque`, which covers the context in `raw`.
@@ -93,6 +96,7 @@ impl Kernel {
             group: operator.group.limited_by(resources.limit_of(&operator.info)),
             timeout: resources.call_timeout.filter(|_| operator.info.plugin.is_some()),
             expected: vec![],
+            is_unrecordable: false.into(),
             operator,
         };
         Ok((kernel, planning.released))
@@ -106,6 +110,17 @@ impl Kernel {
     #[inline]
     pub(crate) fn may_block(&self) -> bool {
         !self.operator.info.never_blocks || self.is_limited()
+    }
+
+    /// Whether, as far as its calls have shown, the shapes and the host's inputs decide all that it does.
+    pub(crate) fn can_be_recorded(&self) -> bool {
+        let mut ports = self.operator.info.inputs.iter();
+        self.operator.info.pure
+            && !self.may_block()
+            && !self.operator.finishes_later
+            && self.raw.state == abi::STATE_NONE
+            && !ports.any(|port| port.has(abi::PORT_MUTATED))
+            && !self.is_unrecordable.load(Relaxed)
     }
 
     /// Makes each call fail whose outputs contradict what was inferred from these inputs.

@@ -194,6 +194,7 @@ pub(super) unsafe extern "C" fn call_start(
     let (frame, ticket) = unsafe { (Frame::of(call), &mut *ticket) };
     frame.serve_nested(|| {
         frame.context()?;
+        frame.leave_recordings()?;
         // SAFETY: the ABI.
         *ticket = frame.start_nested(unsafe { Request::read(frame, request)? })?;
         Ok(())

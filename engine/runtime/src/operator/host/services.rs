@@ -129,7 +129,7 @@ pub(super) unsafe extern "C" fn output(
         let tensor = match (frame.given(index, dtype, shape)?, frame.kernel.gpu()) {
             (Some(given), _) => given.clone(),
             (None, Some(gpu)) if !on_host => {
-                Tensor::allocate_in(dtype, shape, |bytes| gpu.storage(frame.stream, bytes))?
+                Tensor::allocate_in(dtype, shape, |bytes| frame.storage_on(gpu, bytes))?
             }
             (None, _) if frame.remote.is_some() => {
                 let (bytes, remote) = (byte_size(dtype, shape, room)?, frame.remote.as_ref());
@@ -211,7 +211,7 @@ pub(super) unsafe extern "C" fn scratch(
         // SAFETY: the ABI.
         let (frame, data) = unsafe { (Frame::of(call), &mut *data) };
         let storage = match frame.kernel.gpu() {
-            Some(gpu) => gpu.storage(frame.stream, bytes as usize)?,
+            Some(gpu) => frame.storage_on(gpu, bytes as usize)?,
             None => frame.predictor.resources.host.storage(bytes as usize)?,
         };
         *data = storage.address().cast();
@@ -443,10 +443,14 @@ pub(super) unsafe extern "C" fn time_left(call: *mut abi::Call) -> u64 {
 
 pub(super) unsafe extern "C" fn seed(call: *mut abi::Call) -> u64 {
     // SAFETY: the ABI.
-    unsafe { Frame::of(call) }.seed
+    let frame = unsafe { Frame::of(call) };
+    frame.forbid_recording();
+    frame.seed
 }
 
 pub(super) unsafe extern "C" fn run_seed(call: *mut abi::Call) -> u64 {
     // SAFETY: the ABI.
-    unsafe { Frame::of(call) }.run.seed
+    let frame = unsafe { Frame::of(call) };
+    frame.forbid_recording();
+    frame.run.seed
 }

@@ -22,6 +22,8 @@ pub(crate) struct PredictorSettings {
     pub(crate) resources: Arc<Resources>,
     /// Where nodes go that do not name a device.
     pub(crate) device: Device,
+    /// The outputs that stay there. A name that ends in `*` stands for all that start so.
+    pub(crate) device_outputs: Arc<[String]>,
     /// The budget of parallel-for, and that of the math libraries in plugins.
     pub(crate) threads: usize,
     pub(crate) library_threads: usize,
@@ -44,6 +46,7 @@ impl PredictorSettings {
             catalog: resources.registry.catalog(),
             resources: resources.clone(),
             device: config.device,
+            device_outputs: Arc::default(),
             threads: explicit.unwrap_or(config.cpu_threads),
             library_threads: explicit.unwrap_or(1),
             meter: resources.profile.as_deref().map(Profile::meter),

@@ -22,14 +22,14 @@ pub(super) fn rule(graph: &Editor<'_>, root: &FlatNode) -> Option<Fused> {
 }
 
 fn product(graph: &Editor<'_>, root: &FlatNode) -> Option<Fused> {
-    let cleared = without_nan(graph, root.input(0)?).filter(|_| graph.is_on_cpu());
+    let cleared = without_nan(graph, root.input(0)?);
     let softmax = cleared.or_else(|| graph.inner(root.input(0)?, "Softmax"))?;
     matches!(softmax.int("axis")?, -1 | 3).then_some(())?;
     let scores = softmax.input(0)?;
     let masked = graph.inner(scores, "Add").into_iter().flat_map(|sum| either_way(sum, "Add"));
     let mut ways = masked.map(|(scores, mask)| (scores, Some(mask))).chain([(scores, None)]);
     ways.find_map(|(scores, mask)| {
-        let replacement = Replacement::behind(graph, scores).filter(|_| graph.is_on_cpu());
+        let replacement = Replacement::behind(graph, scores);
         let (scale, scores) = scaled(graph, replacement.map_or(scores, |it| it.scores));
         let scores = graph.inner(scores, "MatMul")?;
         let [(q_scale, q), (k_scale, k)] =
@@ -94,7 +94,7 @@ impl Replacement {
 
 /// The tensor whose heads a value repeats, and how often, for grouped-query attention.
 fn repeated(graph: &Editor<'_>, value: ValueId) -> Option<(ValueId, i64)> {
-    let expanded = graph.inner(value, "Reshape").filter(|_| graph.is_on_cpu())?.input(0)?;
+    let expanded = graph.inner(value, "Reshape")?.input(0)?;
     let widened = graph.inner(expanded, "Expand")?.input(0)?;
     let heads =
         graph.inner(widened, "Unsqueeze").or_else(|| graph.inner(widened, "Reshape"))?.input(0)?;

@@ -2,11 +2,11 @@
 //! likewise a product or a sum with a constant for each channel. The weights stay as they are, so
 //! loading copies none.
 
-use super::editor::{Editor, either_way};
+use super::editor::{Editor, either_way, floats};
 use super::epilogue::{BIAS, CONV, SCALE};
 use super::{Fused, Operand};
 use crate::plan::{FlatNode, ValueId};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor, bf16, f16};
 
 /// For each channel, the map from `x` to `(x - mean) * factor + shift`, as those three.
 pub(super) type Maps = Vec<[f64; 3]>;
@@ -25,7 +25,7 @@ pub(super) fn rule(graph: &Editor<'_>, root: &FlatNode) -> Option<Fused> {
                     |at| if at == place { number.into() } else { [0.0, 1.0, 0.0][at] },
                 )
             };
-            let numbers = numbers.data::<f32>().ok().filter(|_| along_channels)?;
+            let numbers = Some(numbers).filter(|_| along_channels).and_then(floats)?;
             conv_behind(graph, sums)
                 .and_then(|_| after_conv(graph, sums, &numbers.iter().map(map).collect::<Maps>()))
         })
@@ -38,11 +38,10 @@ pub(super) fn normalisation<'c>(
     constant: impl Fn(ValueId) -> Option<&'c Tensor>,
 ) -> Option<Maps> {
     (node.built_in()? == "BatchNormalization" && !node.flag("training_mode")).then_some(())?;
-    let floats =
-        |at| constant(node.input(at)?).filter(|it| it.shape().len() == 1)?.data::<f32>().ok();
+    let floats = |at| floats(constant(node.input(at)?).filter(|it| it.shape().len() == 1)?);
     let (scale, shift, mean, variance, epsilon) =
         (floats(1)?, floats(2)?, floats(3)?, floats(4)?, node.float("epsilon")?);
-    [shift, mean, variance].iter().all(|it| it.len() == scale.len()).then_some(())?;
+    [&shift, &mean, &variance].iter().all(|it| it.len() == scale.len()).then_some(())?;
     let map = |at: usize| {
         [
             mean[at].into(),
@@ -63,16 +62,27 @@ fn after_conv(graph: &Editor<'_>, sums: ValueId, maps: &Maps) -> Option<Fused> {
     let conv =
         conv_behind(graph, sums).filter(|conv| conv.input(super::epilogue::RESIDUAL).is_none())?;
     (*graph.shape(sums)?.get(1)? == maps.len() as i64).then_some(())?;
-    let floats =
-        |value| graph.constant(value)?.data::<f32>().ok().filter(|all| all.len() == maps.len());
-    let [scale, bias] = [SCALE, BIAS].map(|at| conv.input(at).map_or(Some(&[][..]), floats));
+    let floats = |value| floats(graph.constant(value)?).filter(|all| all.len() == maps.len());
+    let [scale, bias] = [SCALE, BIAS].map(|at| conv.input(at).map_or(Some(vec![]), floats));
     let (scale, bias) = (scale?, bias?);
     let fold = |(at, &[mean, factor, shift]): (usize, &[f64; 3])| {
         let own = |numbers: &[f32], default| numbers.get(at).map_or(default, |&it| f64::from(it));
-        ((own(scale, 1.0) * factor) as f32, ((own(bias, 0.0) - mean) * factor + shift) as f32)
+        ((own(&scale, 1.0) * factor) as f32, ((own(&bias, 0.0) - mean) * factor + shift) as f32)
     };
     let (factors, biases): (Vec<_>, Vec<_>) = maps.iter().enumerate().map(fold).unzip();
     factors.iter().all(|factor| factor.is_finite()).then_some(())?;
-    let fused = Fused::like(conv, CONV).input(SCALE, Operand::Constant(factors.into()));
-    Some(fused.input(BIAS, Operand::Constant(biases.into())))
+    let [factors, biases] = [factors, biases].map(|all| narrowed(all, graph.dtype(sums)?));
+    let fused = Fused::like(conv, CONV).input(SCALE, Operand::Constant(factors?));
+    Some(fused.input(BIAS, Operand::Constant(biases?)))
+}
+
+/// `None` if a number is too large for the type.
+fn narrowed(numbers: Vec<f32>, dtype: DType) -> Option<Tensor> {
+    let all = numbers.iter().copied();
+    match dtype {
+        DType::F16 if all.clone().any(|it| it.abs() > f16::MAX.into()) => None,
+        DType::F16 => Some(all.map(f16::from_f32).collect::<Vec<_>>().into()),
+        DType::BF16 => Some(all.map(bf16::from_f32).collect::<Vec<_>>().into()),
+        _ => Some(numbers.into()),
+    }
 }

@@ -6,7 +6,7 @@ use super::{Fused, Operand, Roots, Rule};
 use crate::base::Device;
 use crate::operator::host::{Known, PredictorSettings};
 use crate::plan::{Flat, FlatNode, ValueId};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Element, Tensor, bf16, f16};
 
 /// How many products deep [`Editor::factors`] looks.
 const DEEPEST_PRODUCT: usize = 3;
@@ -52,7 +52,7 @@ impl<'a> Editor<'a> {
             self.device = self.nodes[at].as_ref().and_then(|root| root.device);
             let root = self.nodes[at].as_ref().filter(|root| match (&root.outputs[..], roots) {
                 ([_], Roots::Any) => true,
-                (&[output], _) => self.is_f32(output) && self.shape(output).is_some(),
+                (&[output], _) => self.is_float(output) && self.shape(output).is_some(),
                 _ => false,
             });
             if let Some((fused, root)) = root.and_then(|root| Some((rule(self, root)?, root))) {
@@ -150,6 +150,12 @@ impl<'a> Editor<'a> {
         self.dtype(value) == Some(DType::F32)
     }
 
+    /// Whether fused operators take it. The CPU has widened 16-bit floats by now, and a GPU keeps them.
+    pub(super) fn is_float(&self, value: ValueId) -> bool {
+        let is_half = matches!(self.dtype(value), Some(DType::F16 | DType::BF16));
+        self.is_f32(value) || is_half && !self.is_on_cpu()
+    }
+
     pub(super) fn shape(&self, value: ValueId) -> Option<&[i64]> {
         self.flat.values[value].shape.as_deref()
     }
@@ -161,8 +167,8 @@ impl<'a> Editor<'a> {
     /// The only element of a constant.
     pub(super) fn scalar(&self, value: ValueId) -> Option<f64> {
         let constant = self.constant(value).filter(|constant| constant.len() == 1)?;
-        let float = constant.data::<f32>().map(|floats| floats[0].into());
-        float.or_else(|_| constant.data::<i64>().map(|integers| integers[0] as f64)).ok()
+        let integer = || constant.data::<i64>().map(|integers| integers[0] as f64).ok();
+        floats(constant).map(|floats| floats[0].into()).or_else(integer)
     }
 
     /// The elements of a constant of `i64`.
@@ -174,7 +180,7 @@ impl<'a> Editor<'a> {
     pub(super) fn is_row_for(&self, value: ValueId, of: ValueId) -> bool {
         let len = self.shape(of).and_then(|shape| usize::try_from(*shape.last()?).ok());
         let fits = |row: &Tensor| len == Some(row.len()) && len.as_ref() == row.shape().last();
-        self.is_f32(value) && self.constant(value).is_some_and(fits)
+        self.dtype(value) == self.dtype(of) && self.constant(value).is_some_and(fits)
     }
 
     /// A value as a number times other values, looking through products that nothing else uses.
@@ -206,6 +212,14 @@ impl<'a> Editor<'a> {
             _ => None,
         }
     }
+}
+
+/// The elements of a tensor of `f32`, `f16` or `bf16`.
+pub(super) fn floats(tensor: &Tensor) -> Option<Vec<f32>> {
+    fn widened<T: Element + Into<f32>>(tensor: &Tensor) -> Option<Vec<f32>> {
+        Some(tensor.data::<T>().ok()?.iter().map(|&x| x.into()).collect())
+    }
+    widened::<f32>(tensor).or_else(|| widened::<f16>(tensor)).or_else(|| widened::<bf16>(tensor))
 }
 
 /// Whether it is a built-in, and so removable, with one output.

@@ -30,7 +30,7 @@ fn added(graph: &Editor<'_>, sums: ValueId, term: ValueId) -> Option<Fused> {
     }
     let shape = graph.shape(sums).filter(|shape| !shape.contains(&-1))?;
     let fits =
-        graph.shape(term) == Some(shape) && graph.is_f32(term) && !graph.could_delay(term, sums);
+        graph.shape(term) == Some(shape) && graph.is_float(term) && !graph.could_delay(term, sums);
     fits.then(|| fused.input(RESIDUAL, Operand::Value(term)))
 }
 

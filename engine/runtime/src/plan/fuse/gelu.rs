@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use super::Fused;
 use super::editor::{Editor, either_way};
 use crate::plan::{FlatNode, ValueId};
+use crate::tensor::DType;
 
 pub(super) fn rule(graph: &Editor<'_>, root: &FlatNode) -> Option<Fused> {
     let (0.5, factors) = graph.factors_of(root)? else { return None };
@@ -30,8 +31,13 @@ fn by_tanh(graph: &Editor<'_>, curve: ValueId, x: ValueId) -> Option<&'static st
     (times(graph, cube, 0.044_715)? == [x; 3]).then_some("tanh")
 }
 
-/// The other factors of a value, if its number is `wanted` as closely as `f32` can say.
+/// The other factors of a value, if its number is `wanted` as closely as its type can say.
 fn times(graph: &Editor<'_>, value: ValueId, wanted: f64) -> Option<Vec<ValueId>> {
     let (number, factors) = graph.factors(value);
-    ((number / wanted - 1.0).abs() < 1e-6).then_some(factors)
+    let precision = match graph.dtype(value)? {
+        DType::F16 => 1e-3,
+        DType::BF16 => 8e-3,
+        _ => 1e-6,
+    };
+    ((number / wanted - 1.0).abs() < precision).then_some(factors)
 }

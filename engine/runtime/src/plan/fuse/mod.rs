@@ -9,6 +9,7 @@ mod batch_norm;
 mod editor;
 mod elementwise;
 mod epilogue;
+mod gather;
 mod gelu;
 mod half;
 mod layer_norm;
@@ -44,7 +45,7 @@ type IsOn<'a> = &'a dyn Fn(&str) -> bool;
 enum Roots {
     Any,
     /// For a rule that could change the rank, so that this shows.
-    F32OfKnownRank,
+    FloatsOfKnownRank,
 }
 
 #[derive(Clone, Copy)]
@@ -56,17 +57,18 @@ enum Pass {
     Rewrite(fn(Rewriter<'_>, IsOn<'_>)),
 }
 
-const PASSES: [(&str, Pass); 10] = [
+const PASSES: [(&str, Pass); 11] = [
     ("half", Pass::Rewrite(half::widen)),
     ("quantised", Pass::Rule(quantised::rule, Roots::Any)),
-    ("layer-norm", Pass::Rule(layer_norm::rule, Roots::F32OfKnownRank)),
-    ("gelu", Pass::Rule(gelu::rule, Roots::F32OfKnownRank)),
-    ("rotary", Pass::Rule(rotary::rule, Roots::F32OfKnownRank)),
-    ("attention", Pass::Rule(attention::rule, Roots::F32OfKnownRank)),
-    ("batch-norm", Pass::Rule(batch_norm::rule, Roots::F32OfKnownRank)),
-    ("epilogue", Pass::Rule(epilogue::rule, Roots::F32OfKnownRank)),
+    ("layer-norm", Pass::Rule(layer_norm::rule, Roots::FloatsOfKnownRank)),
+    ("gelu", Pass::Rule(gelu::rule, Roots::FloatsOfKnownRank)),
+    ("rotary", Pass::Rule(rotary::rule, Roots::FloatsOfKnownRank)),
+    ("attention", Pass::Rule(attention::rule, Roots::FloatsOfKnownRank)),
+    ("batch-norm", Pass::Rule(batch_norm::rule, Roots::FloatsOfKnownRank)),
+    ("epilogue", Pass::Rule(epilogue::rule, Roots::FloatsOfKnownRank)),
     ("layout", Pass::Rewrite(layout::put_channels_last)),
-    ("elementwise", Pass::Backwards(elementwise::rule, Roots::F32OfKnownRank)),
+    ("elementwise", Pass::Backwards(elementwise::rule, Roots::FloatsOfKnownRank)),
+    ("gather", Pass::Rewrite(gather::check_on_host)),
 ];
 
 pub(super) fn fuse(
@@ -163,8 +165,8 @@ mod tests {
 
     #[test]
     fn the_setting_names_every_pass() {
-        let names =
-            crate::base::config::PASSES[2..].iter().filter(|&&name| name != layout::WINOGRAD);
+        let is_here = |name: &&&str| ![layout::WINOGRAD, "replay"].contains(name);
+        let names = crate::base::config::PASSES[2..].iter().filter(is_here);
         assert!(names.eq(&PASSES.map(|(name, _)| name)));
     }
 }

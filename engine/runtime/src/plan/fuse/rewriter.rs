@@ -26,15 +26,23 @@ impl<'a> Rewriter<'a> {
     }
 
     /// Calls `rewrite` with each node on the CPU, and keeps those for which it declines.
-    pub(super) fn each_node(mut self, mut rewrite: impl FnMut(&mut Self, &FlatNode) -> Option<()>) {
+    pub(super) fn each_node(self, rewrite: impl FnMut(&mut Self, &FlatNode) -> Option<()>) {
+        self.each_node_on(|device| device == Device::Cpu, rewrite);
+    }
+
+    pub(super) fn each_node_on(
+        mut self,
+        is_chosen: fn(Device) -> bool,
+        mut rewrite: impl FnMut(&mut Self, &FlatNode) -> Option<()>,
+    ) {
         let values = self.flat.values.len();
         for mut node in mem::take(&mut self.flat.nodes) {
             node.inputs
                 .iter_mut()
                 .flatten()
                 .for_each(|input| *input = *self.aliases.get(input).unwrap_or(input));
-            let is_on_cpu = node.device.unwrap_or(self.settings.device) == Device::Cpu;
-            if !is_on_cpu || node.control.is_some() || rewrite(&mut self, &node).is_none() {
+            let is_chosen = is_chosen(node.device.unwrap_or(self.settings.device));
+            if !is_chosen || node.control.is_some() || rewrite(&mut self, &node).is_none() {
                 self.flat.nodes.push(node);
             }
         }

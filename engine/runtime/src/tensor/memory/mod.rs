@@ -25,12 +25,20 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Where host memory is, for the ABI.
 pub(crate) const HOST: abi::Device = abi::Device { kind: abi::DEVICE_CPU, index: 0 };
 
-/// Counts an engine's tensor memory against `OPWEAVE_MEMORY_LIMIT`.
+/// Counts an engine's tensor memory, on the host or on one GPU.
 pub(crate) struct Limit {
+    setting: &'static str,
     most: usize,
     used: AtomicUsize,
     /// The pools whose caches count against it.
     pools: Mutex<Vec<Weak<Pool>>>,
+    hoards: Mutex<Vec<Weak<dyn Hoard>>>,
+}
+
+/// What keeps some of a pool's memory only to be faster.
+pub(crate) trait Hoard: Send + Sync {
+    /// Called before an allocation is refused.
+    fn give_up(&self);
 }
 
 /// Bytes that count against a limit until this is dropped.
@@ -41,7 +49,19 @@ pub(crate) struct Reservation {
 
 impl Limit {
     pub(crate) fn new(most: usize) -> Arc<Self> {
-        Arc::new(Self { most, used: AtomicUsize::new(0), pools: Mutex::default() })
+        Self::named("OPWEAVE_MEMORY_LIMIT", most)
+    }
+
+    pub(crate) fn named(setting: &'static str, most: usize) -> Arc<Self> {
+        let (used, pools, hoards) = Default::default();
+        Arc::new(Self { setting, most, used, pools, hoards })
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn add_hoard(&self, hoard: Weak<dyn Hoard>) {
+        let mut hoards = self.hoards.lock();
+        hoards.retain(|it| it.strong_count() > 0);
+        hoards.push(hoard);
     }
 
     /// Whether most of it is unused.
@@ -54,8 +74,8 @@ impl Limit {
         match self.used.fetch_update(Relaxed, Relaxed, add) {
             Ok(_) => Ok(Reservation { limit: self.clone(), bytes }),
             Err(used) => Err(out_of_memory(format_args!(
-                "{bytes} more bytes, with {used} in use, would pass OPWEAVE_MEMORY_LIMIT ({})",
-                self.most
+                "{bytes} more bytes, with {used} in use, would pass {} ({})",
+                self.setting, self.most
             ))),
         }
     }

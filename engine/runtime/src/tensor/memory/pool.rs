@@ -257,6 +257,8 @@ impl Pool {
 
     fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         attempt().or_else(|_| {
+            let hoards = self.limit.hoards.lock().clone();
+            hoards.iter().filter_map(Weak::upgrade).for_each(|hoard| hoard.give_up());
             let pools: Vec<_> = self.limit.pools.lock().iter().filter_map(Weak::upgrade).collect();
             pools.iter().for_each(|pool| pool.empty_cache());
             attempt()

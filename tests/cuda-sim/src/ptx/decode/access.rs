@@ -53,7 +53,12 @@ fn elements<'a>(d: &mut Decoder<'a, '_>, operand: &'a Operand<'a>) -> Result<&'a
     }
 }
 
-fn place<'a>(d: &mut Decoder<'a, '_>, at: &Operand<'a>, space: Space, ty: Type) -> Result<Place> {
+pub(super) fn place<'a>(
+    d: &mut Decoder<'a, '_>,
+    at: &Operand<'a>,
+    space: Space,
+    ty: Type,
+) -> Result<Place> {
     let mut words = d.instruction.opcode.split('.');
     let atomic = words.any(|word| matches!(word, "atom" | "red" | "volatile"));
     match *at {

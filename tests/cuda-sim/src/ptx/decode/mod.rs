@@ -10,6 +10,7 @@ mod control;
 mod convert;
 mod float;
 mod integer;
+mod matrix;
 mod rounding;
 
 use super::invalid;
@@ -37,6 +38,8 @@ pub(super) fn decode<'a>(builder: &mut Builder<'a>, instruction: &'a Instruction
         "mov" | "and" | "or" | "xor" | "not" | "lop3" | "shl" | "shr" | "shf" | "bfe" | "bfi"
         | "bfind" | "brev" | "clz" | "popc" | "prmt" => bits::decode(d, name),
         "setp" | "set" | "selp" | "testp" => compare::decode(d, name),
+        "cp" | "ldmatrix" | "mma" => matrix::decode(d, name),
+        "cvt" if d.modifiers.iter().any(|it| it.ends_with("16x2")) => matrix::decode(d, name),
         "cvt" => convert::decode(d),
         _ if is_float => float::decode(d, name),
         _ => integer::decode(d, name),

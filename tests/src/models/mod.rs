@@ -1,6 +1,8 @@
-//! Two classic models, made with the graph builder and seeded weights.
+//! Small models of the usual kinds, made with the graph builder and seeded weights.
 
-use opweave::{DType, Dim, Graph, Node, Tensor, Tensors};
+pub mod transformers;
+
+use opweave::{DType, Dim, Graph, Node, Tensor, Tensors, bf16, f16};
 
 /// The words that [`word2vec`] knows.
 pub const VOCABULARY: usize = 2073;
@@ -31,16 +33,29 @@ impl Random {
     }
 }
 
+/// A tensor of `f32` in another type of floats.
+pub fn narrowed(tensor: &Tensor, dtype: DType) -> Tensor {
+    let (shape, all) = (tensor.shape(), tensor.data().expect("it is f32").iter().copied());
+    let narrowed = match dtype {
+        DType::F16 => Tensor::new(shape, all.map(f16::from_f32).collect()),
+        DType::BF16 => Tensor::new(shape, all.map(bf16::from_f32).collect()),
+        _ => Ok(tensor.clone()),
+    };
+    narrowed.expect("the elements fill the shape")
+}
+
 /// A graph under construction, whose nodes are named by number.
 struct Builder {
     graph: Graph,
     random: Random,
     count: usize,
+    /// That of the weights.
+    dtype: DType,
 }
 
 impl Builder {
     fn new(graph: Graph) -> Self {
-        Self { graph, random: Random::new(1), count: 0 }
+        Self { graph, random: Random::new(1), count: 0, dtype: DType::F32 }
     }
 
     fn add(&mut self, add: impl FnOnce(Graph, &str) -> Graph) -> String {
@@ -52,6 +67,10 @@ impl Builder {
 
     fn weight(&mut self, shape: &[usize], middle: f32, spread: f32) -> String {
         let tensor = self.random.tensor(shape, middle, spread);
+        self.constant(narrowed(&tensor, self.dtype))
+    }
+
+    fn constant(&mut self, tensor: impl Into<Tensor>) -> String {
         self.add(|graph, name| graph.constant(name, tensor))
     }
 
@@ -126,6 +145,34 @@ pub fn resnet32() -> Graph {
     let pooled = model.node("AveragePool", &[&x], |node| node.attr("kernel_shape", [8, 8]));
     let features = model.plain("Flatten", &[&pooled]);
     model.classify(&features, 64, 10)
+}
+
+/// A classifier for the same pictures, with a block each of ResNet, MobileNetV3 and ConvNeXt.
+pub fn mixed_classifier(dtype: DType) -> Graph {
+    let shape = [Dim::from("batch"), 3.into(), 32.into(), 32.into()];
+    let mut model = Builder { dtype, ..Builder::new(Graph::new().input("image", dtype, shape)) };
+    let x = model.conv("image", [3, 16, 3, 2]);
+    let x = model.plain("HardSwish", &[&x]);
+    let x =
+        model.node("MaxPool", &[&x], |it| it.attr("kernel_shape", [2, 2]).attr("strides", [2, 2]));
+    let inner = model.conv(&x, [16, 16, 3, 1]);
+    let x = model.plain("Add", &[&inner, &x]);
+    let x = model.plain("Relu", &[&x]);
+
+    let weights = model.weight(&[16, 1, 3, 3], 0.0, 0.5);
+    let x = model.node("Conv", &[&x, &weights], |it| it.attr("group", 16).attr("pads", [1; 4]));
+    let means = model.plain("GlobalAveragePool", &[&x]);
+    let gates = model.conv(&means, [16, 16, 1, 1]);
+    let gates = model.plain("HardSigmoid", &[&gates]);
+    let x = model.plain("Mul", &[&x, &gates]);
+
+    let x = model.node("Transpose", &[&x], |it| it.attr("perm", [0, 2, 3, 1]));
+    let scale = model.weight(&[16], 1.0, 0.1);
+    let x = model.plain("LayerNormalization", &[&x, &scale]);
+    let x = model.dense(&x, 16, 24);
+    let (x, axes) = (model.plain("Gelu", &[&x]), model.constant(vec![1_i64, 2]));
+    let features = model.node("ReduceMean", &[&x, &axes], |it| it.attr("keepdims", 0));
+    model.classify(&features, 24, 10)
 }
 
 /// A batch for [`resnet32`].
