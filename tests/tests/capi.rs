@@ -15,7 +15,10 @@ fn check(name: &str, modes: &[&str], arguments: &[&str], prepare: impl Fn(&Path)
     let mut cc = Command::new("cc");
     cc.args("-std=c99 -pedantic -Wall -Wextra -Werror -g -pthread".split(' '));
     cc.args(["-Iengine/capi/include", "-Itests/fixtures/embed"]);
-    cc.arg(format!("tests/fixtures/embed/{name}.c")).arg("-L").arg(libraries).arg("-lopweave");
+    cc.arg(format!("tests/fixtures/embed/{name}.c"))
+        .arg("-L")
+        .arg(libraries)
+        .args(["-lopweave", "-ldl"]);
     assert!(cc.arg("-o").arg(&program).current_dir(root()).status().unwrap().success());
 
     let runner = std::env::var("C_RUNNER").unwrap_or_default();
@@ -45,6 +48,14 @@ fn operations_keep_their_order() {
 #[test]
 fn tensors_cross_without_copies() {
     check("tensors", BOTH_MODES, &[], |_| ());
+}
+
+#[test]
+fn tensors_stay_on_a_gpu() {
+    check("gpu", BOTH_MODES, &[], |folder| {
+        std::os::unix::fs::symlink(built("libopweave_cuda_sim.so"), folder.join("driver.so"))
+            .unwrap();
+    });
 }
 
 #[test]

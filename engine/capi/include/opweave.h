@@ -120,6 +120,10 @@ typedef struct {
   const char *device;
   // What the seeds that operators see are derived from.
   uint64_t seed;
+  // The names of the outputs that stay on that device. One that ends in `*` stands for all that start so.
+  const char *const *device_outputs;
+  // How many.
+  size_t num_device_outputs;
 } OpweavePredictorOptions;
 
 // What is known of an input or an output before any run. Later versions may add fields.
@@ -399,7 +403,7 @@ OpweaveError *opweave_predictor_run_async(const OpweavePredictor *predictor,
 // Makes a tensor of the elements that `elements` describes, which may have strides and an offset.
 // An element of under 8 bits takes a byte, and fills its lowest bits.
 //
-// With a null `destroy`, they are copied. Otherwise they are shared as an input's are, and must not
+// With a null `destroy`, they are copied to the host. Otherwise they are shared as an input's are, and must not
 // change until `destroy` is called with `data`, which happens exactly once, also after a failure.
 OpweaveError *opweave_tensor_new(const OpweaveTensor *elements,
                                  void (*destroy)(void *data),

@@ -7,6 +7,7 @@ use super::gather::{self, Gather};
 use crate::fused::DOMAIN;
 use crate::support::list::INDICES;
 use crate::support::{built_in, gpu, shape, wide};
+use crate::transformer::table;
 
 pub(super) fn operators() -> [Operator; 2] {
     let axis = Attr::new::<i64>("axis").doc("The axis to pick along.").default(0);
@@ -18,6 +19,10 @@ pub(super) fn operators() -> [Operator; 2] {
             .input(Port::new("indices").doc("A negative one counts from the end.").types(INDICES))
             .output(checked("checked"))
             .attr(axis.clone())
+            .attr(
+                Attr::new::<Option<String>>("table")
+                    .doc("A name for `data`, if none may be negative."),
+            )
             .example(example().input([-1_i64, 0]).output([2, 0]))
             .infer(|node| {
                 node.input(0)?
@@ -26,7 +31,10 @@ pub(super) fn operators() -> [Operator; 2] {
                     .transpose()?;
                 node.infer_output(0, Some(DType::I32), node.input(1)?.shape())
             })
-            .cpu(|node| node.attr("axis").map(|axis| move |call: &Call<'_>| check(call, axis))),
+            .cpu(|node| {
+                let (axis, name) = (node.attr("axis")?, node.attr::<Option<String>>("table")?);
+                Ok(move |call: &Call<'_>| check(call, axis, name.as_deref()))
+            }),
         built_in(DOMAIN, "Take", "Computes `Gather`. On a GPU, it does not check the indices.")
             .input(Port::new("data").doc("A tensor of any type.").copied())
             .input(checked("indices"))
@@ -39,11 +47,15 @@ pub(super) fn operators() -> [Operator; 2] {
     ]
 }
 
-fn check(call: &Call<'_>, axis: i64) -> Result<()> {
+fn check(call: &Call<'_>, axis: i64, name: Option<&str>) -> Result<()> {
     let (data, indices) = (call.shape(0)?, wide::input::<i64>(call, 1)?);
     let axis = shape::axis(axis, data.len())?;
     for (to, &index) in call.output::<i32>(0, call.shape(1)?)?.iter_mut().zip(indices) {
-        *to = gpu::count(gather::resolve(index, axis, data)?)?.cast_signed();
+        let at = match name {
+            Some(name) => table::row(index, data[axis], name),
+            None => gather::resolve(index, axis, data),
+        };
+        *to = gpu::count(at?)?.cast_signed();
     }
     Ok(())
 }

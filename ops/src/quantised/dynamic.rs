@@ -2,7 +2,7 @@
 
 use opweave_plugin::{Call, DType, Operator, Port, Result};
 
-use super::round;
+use super::{cuda, round};
 use crate::support::cpu::Cpu;
 use crate::support::onnx;
 
@@ -16,6 +16,7 @@ pub(super) fn operator() -> Operator {
         .output(Port::new("y_zero_point").doc("Its zero point.").types(&[DType::U8]).rank(0))
         .infer(|node| node.infer_output(0, Some(DType::U8), node.input(0)?.shape()))
         .cpu(|_| Ok(run))
+        .cuda(|_| Ok(cuda::quantise_dynamically))
 }
 
 fn run(call: &Call<'_>) -> Result<()> {

@@ -2,14 +2,15 @@
 
 use opweave_plugin::{Attr, Call, DType, Node, Operator, Port, Result, bf16, ensure, f16};
 
-use super::SCALES;
 use super::groups::{Elements, Grouping, Parameters, RUN};
 use super::round::Range;
-use super::rule::{self, Facts, Inputs, Rule};
+use super::rule::{self, Facts, Inputs, OnCuda, Rule};
+use super::{SCALES, cuda};
 use crate::elementwise::cast::onnx_type;
 use crate::elementwise::narrow::{self, Rounding};
 use crate::simd::{Level, dispatch};
 use crate::support::cpu::Cpu;
+use crate::support::gpu::{self, Device};
 use crate::support::number::Exact;
 use crate::support::shape::Dims;
 use crate::support::{microsoft, onnx};
@@ -60,7 +61,7 @@ fn quantise(start: fn(&str, &str) -> Operator, version: i64) -> Operator {
         (BLOCKS_SINCE, type_attr("output_dtype", "The output's type")),
         (PRECISION_SINCE, type_attr("precision", "The type to divide in, in place of the scale's")),
     ];
-    rule::implement(declare(operator, version, attrs), move |node| {
+    rule::implement_with_cuda(declare(operator, version, attrs), move |node| {
         let precision = read_type(node, "precision", version >= PRECISION_SINCE, SCALES)?;
         Ok(Quantise {
             grouping: grouping(node, version)?,
@@ -79,7 +80,7 @@ fn dequantise(start: fn(&str, &str) -> Operator, version: i64) -> Operator {
         .input(zero_port("x_zero_point").types(CODES))
         .output(Port::new("y").doc("The numbers, by default in the scale's type.").types(SCALES));
     let attrs = [(PRECISION_SINCE, type_attr("output_dtype", "The output's type"))];
-    rule::implement(declare(operator, version, attrs), move |node| {
+    rule::implement_with_cuda(declare(operator, version, attrs), move |node| {
         let dtype = read_type(node, "output_dtype", version >= PRECISION_SINCE, SCALES)?;
         Ok(Dequantise { grouping: grouping(node, version)?, dtype })
     })
@@ -200,6 +201,18 @@ impl Rule for Quantise {
     }
 }
 
+impl OnCuda for Quantise {
+    fn require(&self, node: &Node<'_>) -> Result<()> {
+        let (precision, x) = (self.precision.or(node.input(1)?.dtype()), node.input(0)?.dtype());
+        gpu::require(precision == Some(DType::F32) && x != Some(DType::I32), "divisions in f32")?;
+        cuda::require_linear(node, self.output(&Inputs::of_node(node))?.0)
+    }
+
+    fn launch(&self, call: &Call<'_>, _: Device, dtype: DType, _: &[usize]) -> Result<()> {
+        cuda::quantise(call, self.grouping, dtype)
+    }
+}
+
 struct Dequantise {
     grouping: Grouping,
     dtype: Option<DType>,
@@ -223,5 +236,15 @@ impl Rule for Dequantise {
                 Ok(())
             })
         })
+    }
+}
+
+impl OnCuda for Dequantise {
+    fn require(&self, node: &Node<'_>) -> Result<()> {
+        cuda::require_linear(node, node.input(0)?.dtype())
+    }
+
+    fn launch(&self, call: &Call<'_>, _: Device, dtype: DType, _: &[usize]) -> Result<()> {
+        cuda::dequantise(call, self.grouping, dtype)
     }
 }

@@ -3,11 +3,12 @@
 use opweave_plugin::{Attr, Call, DType, Dim, Example, Node, Operator, Port, Result};
 
 use super::product::{IntegerProduct, NONE, Ports};
-use super::rule::{self, Facts, Inputs, Rule};
-use super::{BYTES, SCALES, bytes, scale, zero};
+use super::rule::{self, Facts, Inputs, OnCuda, Rule};
+use super::{BYTES, SCALES, bytes, cuda, scale, zero};
 use crate::fused::private;
 use crate::linalg::product::{Factor, Product, product_shape};
 use crate::support::cpu::Cpu;
+use crate::support::gpu::{self, Device};
 use crate::support::{microsoft, onnx, wide};
 
 const LEFT: &str = "M by K matrices. A zero point or scale is one number, or one for each row.";
@@ -43,7 +44,20 @@ fn integer() -> Operator {
         .input(zero("b").optional())
         .output(Port::new("Y").doc(RESULT).types(&[DType::I32]))
         .example(Example::new().input([[1_u8, 2]]).input([[3_i8], [-4]]).output([[-5]]));
-    finish(operator, Ports { a: [0, NONE, 2], b: [1, NONE, 3], y_scale: NONE, bias: NONE })
+    let ports = Ports { a: [0, NONE, 2], b: [1, NONE, 3], y_scale: NONE, bias: NONE };
+    let operator = operator.costly().uses_every_thread();
+    rule::implement_with_cuda(operator, move |_| Ok(IntegerProduct::new(ports)))
+}
+
+/// For `MatMulInteger` alone.
+impl OnCuda for IntegerProduct {
+    fn require(&self, node: &Node<'_>) -> Result<()> {
+        gpu::require_plain(node, 4)
+    }
+
+    fn launch(&self, call: &Call<'_>, _: Device, _: DType, _: &[usize]) -> Result<()> {
+        cuda::multiply_integers(call)
+    }
 }
 
 fn linear() -> Operator {

@@ -7,6 +7,7 @@ mod blocks;
 mod bnb;
 mod conv;
 mod convolve;
+mod cuda;
 mod dynamic;
 mod elementwise;
 mod ending;

@@ -4,13 +4,14 @@ use opweave_plugin::{
     Array, Attr, Call, DType, Dim, Error, Example, Node, Operator, Port, Result, ensure,
 };
 
-use super::SCALES;
 use super::blocks::{Blocks, Layout, Zeros};
 use super::groups::{Elements, size_attr};
 use super::packed::{self, Packed, Recipe};
-use super::rule::{self, Facts, Inputs, Rule};
+use super::rule::{self, Facts, Inputs, OnCuda, Rule};
+use super::{SCALES, cuda};
 use crate::simd::Level;
 use crate::support::cpu::Cpu;
+use crate::support::gpu::{self, Device};
 use crate::support::shape::{self, Dims};
 use crate::support::{microsoft, wide};
 
@@ -28,7 +29,8 @@ pub(super) fn operator() -> Operator {
     let zeros = "For each column, its zero points: floats, or packed like `B` into whole bytes. \
                  Without it, the middle of the range.";
     let order = "For each of K rows, the block whose scale and zero point it takes.";
-    let accuracy = "With 4, and weights of 4 bits, each block of `A` is rounded to 8 bits first.";
+    let accuracy =
+        "With 4, and weights of 4 bits, the CPU rounds each block of `A` to 8 bits first.";
     let int = |name, doc| Attr::new::<i64>(name).doc(doc);
     let example = Example::new().attr("K", 2).attr("N", 1).attr("block_size", 16);
     let example = example.input([[1.0_f32, 2.0]]).input(Array::new([1, 1, 8], [0xa9_u8; 8]));
@@ -44,7 +46,7 @@ pub(super) fn operator() -> Operator {
         .attr(int("accuracy_level", accuracy).default(0))
         .attr(int("weight_prepacked", "Must be 0. Other values are layouts for CUDA.").default(0))
         .example(example.input([0.5_f32]).output([[2.5_f32]]));
-    rule::implement(operator, NBits::new)
+    rule::implement_with_cuda(operator, NBits::new)
 }
 
 /// Declares the first input, the output and the sizes, which `MatMulBnb4` has too.
@@ -214,5 +216,17 @@ impl Rule for NBits {
                 false => matrix.multiply(cpu, a, bias, out),
             }
         })
+    }
+}
+
+impl OnCuda for NBits {
+    fn require(&self, node: &Node<'_>) -> Result<()> {
+        let has_weights = packed::constant(node, B).is_some_and(|b| !b.is_empty());
+        gpu::require(has_weights && !node.has_input(ORDER), "constant weights in their order")?;
+        gpu::require_floats(node, 1)
+    }
+
+    fn launch(&self, call: &Call<'_>, device: Device, _: DType, shape: &[usize]) -> Result<()> {
+        cuda::multiply_blocks(call, device, (self.layout, self.zero_bytes()), shape)
     }
 }

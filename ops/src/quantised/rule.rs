@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::round::Range;
 use crate::simd::{Floats, Ints, Simd};
+use crate::support::gpu::Device;
 use crate::support::shape::{self, Dims};
 use crate::support::wide;
 
@@ -112,13 +113,39 @@ fn implement_boxed(operator: Operator, new: std::sync::Arc<New>) -> Operator {
     operator.cpu(move |node| {
         let mut rule = for_kernel(node)?;
         rule.prepare(node)?;
-        Ok(move |call: &Call<'_>| {
-            let (dtype, shape) = rule.output(&Inputs::of_call(call))?;
-            let (dtype, shape) = dtype.zip(shape).expect("a call knows its inputs");
-            match shape::sizes(&shape)? {
-                shape if shape.contains(&0) => output_bytes(call, dtype, &shape).map(drop),
-                shape => rule.compute(call, dtype, &shape),
-            }
+        Ok(move |call: &Call<'_>| match checked(&*rule, call)? {
+            (dtype, shape) if shape.contains(&0) => output_bytes(call, dtype, &shape).map(drop),
+            (dtype, shape) => rule.compute(call, dtype, &shape),
+        })
+    })
+}
+
+fn checked(rule: &dyn Rule, call: &Call<'_>) -> Result<(DType, shape::Sizes)> {
+    let (dtype, shape) = rule.output(&Inputs::of_call(call))?;
+    let (dtype, shape) = dtype.zip(shape).expect("a call knows its inputs");
+    Ok((dtype, shape::sizes(&shape)?))
+}
+
+/// A rule with a CUDA kernel.
+pub(super) trait OnCuda: Rule {
+    /// Leaves the node to the CPU unless the kernel takes it.
+    fn require(&self, node: &Node<'_>) -> Result<()>;
+
+    /// As [`Rule::compute`].
+    fn launch(&self, call: &Call<'_>, device: Device, dtype: DType, shape: &[usize]) -> Result<()>;
+}
+
+/// Adds inference and both kernels.
+pub(super) fn implement_with_cuda<R: OnCuda>(
+    operator: Operator,
+    new: impl Fn(&Node<'_>) -> Result<R> + Copy + Send + Sync + 'static,
+) -> Operator {
+    implement(operator, new).cuda(move |node| {
+        let (rule, device) = (new(node)?, Device::of(node));
+        rule.require(node)?;
+        Ok(move |call: &Call<'_>| match checked(&rule, call)? {
+            (dtype, shape) if shape.contains(&0) => call.cuda()?.output(0, dtype, &shape).map(drop),
+            (dtype, shape) => rule.launch(call, device, dtype, &shape),
         })
     })
 }

@@ -4,18 +4,23 @@ use opweave_plugin::{Attr, Call, DType, Dim, Node, Operator, Port, Result, ensur
 
 use super::attend::{Extents, Job, Stage};
 use super::heads::{Bias, Heads};
+use super::padding;
 use crate::support::cpu::Cpu;
-use crate::support::inputs::{Inputs, positive, refuse_if};
+use crate::support::inputs::{Inputs, positive};
 use crate::support::shape;
 use crate::support::staged::Staged;
 
 pub(super) fn declare(operator: Operator) -> Operator {
-    let filter = "What to add to the scores of the keys that the mask hides.";
     operator
         .costly()
         .attr(Attr::new::<i64>("num_heads").doc("The number of heads."))
-        .attr(Attr::new::<f32>("mask_filter_value").doc(filter).default(-10_000.0))
+        .attr(filter())
         .attr(super::scale())
+}
+
+pub(super) fn filter() -> Attr {
+    let doc = "What to add to the scores of the keys that the mask hides.";
+    Attr::new::<f32>("mask_filter_value").doc(doc).default(-10_000.0)
 }
 
 pub(super) fn unidirectional() -> Attr {
@@ -55,26 +60,14 @@ impl Masked {
     }
 
     pub(super) fn check(&self, inputs: Inputs<'_>, extents: &Extents<Dim>) -> Result<()> {
-        let scores @ [batch, _, queries, keys] = extents.scores();
+        let scores = extents.scores();
         if let Some(bias) = inputs.shape(self.bias) {
             ensure!(
                 shape::stretches(&bias, &scores),
                 "`attention_bias` is {bias:?}, but the scores are {scores:?}"
             );
         }
-        let Some(mask) = inputs.shape(self.mask) else { return Ok(()) };
-        refuse_if(mask.len() == 4, "a mask of rank 4")?;
-        let fits = match mask[..] {
-            [len] => len.size().zip(batch.size()).is_none_or(|(len, batch)| {
-                [batch, 2 * batch, batch.saturating_mul(3).saturating_add(2)].contains(&len)
-            }),
-            [_, _] => {
-                shape::agree(&mask, &[batch, keys]) || shape::stretches(&mask, &[batch, 1.into()])
-            }
-            _ => shape::agree(&mask, &[batch, queries, keys]),
-        };
-        ensure!(fits, "the mask is {mask:?}, but the scores are {scores:?}");
-        Ok(())
+        inputs.shape(self.mask).map_or(Ok(()), |mask| padding::check(&mask, scores))
     }
 
     /// What the mask adds to the scores.
@@ -83,24 +76,13 @@ impl Masked {
         call: &'c Call<'_>,
         [batch, keys]: [usize; 2],
     ) -> Result<Option<Bias<'c>>> {
-        // Exporters write one column where they mean no mask.
-        if !call.has_input(self.mask) || matches!(call.shape(self.mask)?, [_, 1]) {
+        if !call.has_input(self.mask) || padding::hides_nothing(call.shape(self.mask)?) {
             return Ok(None);
         }
-        let (shape, mask) = (call.shape(self.mask)?, call.input(self.mask)?.data::<i32>()?);
-        let added = |is_kept| if is_kept { 0.0 } else { self.filter };
-        let rows = if let &[_, rows, _] = shape { rows } else { 1 };
-        let data = call.scratch(batch * rows * keys)?;
-        if shape.len() > 1 {
-            data.iter_mut().zip(mask).for_each(|(to, &flag)| *to = added(flag > 0));
-        } else {
-            for (sample, row) in data.chunks_exact_mut(keys.max(1)).enumerate() {
-                let start = if mask.len() == 2 * batch { mask[batch + sample] } else { 0 };
-                let kept = i64::from(start)..mask[sample].into();
-                (0..).zip(row).for_each(|(key, to)| *to = added(kept.contains(&key)));
-            }
-        }
-        Ok(Some(Bias::new(data, &[batch, 1, rows, keys])))
+        let shape = [batch, 1, padding::rows(call.shape(self.mask)?), keys];
+        let data = call.scratch(shape.iter().product())?;
+        padding::fill(call.input(self.mask)?, self.filter, shape, data)?;
+        Ok(Some(Bias::new(data, &shape)))
     }
 
     /// Fills `y`, which has the heads inside, and the scores before the softmax.

@@ -14,12 +14,13 @@ mod heads;
 mod masked;
 mod multi_head;
 pub(crate) mod normalise;
+mod padding;
 mod projected;
 mod rms;
 mod rotary;
 mod scatter;
 mod skip;
-mod table;
+pub(crate) mod table;
 
 use opweave_plugin::{Attr, Dim, Error, Node, Operator, Port, Result, ensure};
 
@@ -28,7 +29,8 @@ use crate::support::shape;
 use crate::support::staged::SINGLES;
 
 pub(crate) fn operators() -> Vec<Operator> {
-    let mut operators = vec![experts::operator(), grouped::operator(), scatter::operator()];
+    let mut operators =
+        vec![experts::operator(), grouped::operator(), padding::operator(), scatter::operator()];
     operators.extend(attention::operators());
     operators.extend(embed::operators());
     operators.extend(gelu::operators());

@@ -16,15 +16,18 @@ pub(super) fn rows<'c>(
     let len = table.shape().last().copied().unwrap_or(1);
     let (height, out) = (table.len() / len.max(1), call.scratch(count.saturating_mul(len))?);
     for (at, to) in out.chunks_exact_mut(len.max(1)).enumerate() {
-        let index = index(at);
-        let row = usize::try_from(index).ok().filter(|&row| row < height).ok_or_else(|| {
-            Error::invalid(format_args!(
-                "index {index} is out of range for the {height} rows of `{name}`"
-            ))
-        })?;
+        let row = row(index(at), height, name)?;
         with_type!(table.dtype(), T in [f16, bf16, f32, i8, u8] => {
             table.data::<T>().map(|all| convert(&all[row * len..][..len], to))
         })?;
     }
     Ok(out)
+}
+
+pub(crate) fn row(index: i64, height: usize, name: &str) -> Result<usize> {
+    usize::try_from(index).ok().filter(|&row| row < height).ok_or_else(|| {
+        Error::invalid(format_args!(
+            "index {index} is out of range for the {height} rows of `{name}`"
+        ))
+    })
 }

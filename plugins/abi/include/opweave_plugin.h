@@ -745,6 +745,10 @@ typedef struct {
                                  OpweaveStr bytes,
                                  OpweaveBlock **block,
                                  void **data);
+  // Since 1.1, in `create`: the compute capability of the GPU, such as 90 for 9.0, or 0 for none.
+  uint32_t (*compute_capability)(OpweaveNode *node);
+  // Since 1.1, in `create`: how many multiprocessors that GPU has.
+  uint32_t (*multiprocessors)(OpweaveNode *node);
 } OpweaveCuda;
 
 // Since 1.1. The table of the extension `opweave.containers`. What a container holds is in host

@@ -1,5 +1,6 @@
 //! Small models of the usual kinds, made with the graph builder and seeded weights.
 
+pub mod optimised;
 pub mod transformers;
 
 use opweave::{DType, Dim, Graph, Node, Tensor, Tensors, bf16, f16};

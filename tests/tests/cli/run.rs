@@ -131,6 +131,17 @@ fn each_failure_is_one_message_a_status_and_no_output_file() {
 }
 
 #[test]
+fn without_a_driver_the_cpu_works_and_cuda_says_why_not() {
+    let folder = folder();
+    // It hides any real one.
+    fs::write(folder.path().join("libcuda.so.1"), "").unwrap();
+    let line = "LD_LIBRARY_PATH=. run Identity.toml --plugin probe.so --input x=two.npz";
+    assert_eq!(opweave(folder.path(), line).0, 0);
+    let (status, _, stderr) = opweave(folder.path(), &format!("{line} --device cuda"));
+    assert!(status != 0 && stderr.contains("no NVIDIA driver was found"), "{stderr}");
+}
+
+#[test]
 fn env_shows_each_value_with_its_source_and_warns_of_near_misses() {
     let (status, stdout, stderr) =
         opweave(root(), "CUSTOM_OP_NUM_THREADS=4 MXNET_ENGINE_TYPE=NaiveEngine env --json");

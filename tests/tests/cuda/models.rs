@@ -3,6 +3,7 @@
 use std::thread;
 
 use opweave::{Device, Engine, Graph, Predictor, Tensor, Tensors};
+use opweave_tests::models::optimised::{fused_encoder, quantised_classifier};
 use opweave_tests::models::transformers::{LAYERS, decoder, encoder, sentences, step};
 use opweave_tests::models::{images, mixed_classifier, narrowed, resnet32, word2vec, words};
 use opweave_tests::{load, plugin, root};
@@ -76,6 +77,30 @@ fn an_encoder_is_fused_alike_in_each_type_and_leaves_only_its_positions_on_the_c
         // The mask and the embeddings. A layer has 6 products, attention, 2 norms and 4 views.
         assert_eq!(predictor.placement().count() - 5, 7 + 13 * LAYERS, "{dtype}");
     }
+}
+
+#[test]
+fn an_encoder_that_onnx_runtime_has_fused_leaves_only_its_indices_and_its_mask_on_the_cpu() {
+    for (dtype, tolerance) in FLOATS {
+        let (predictor, _) =
+            compare_within(tolerance, &engine(), fused_encoder(dtype), &sentences(1, [2, 9]));
+        let parts = on_cpu(&predictor).into_iter().map(|name| name.split_once('/').unwrap().1);
+        let mut parts: Vec<_> = parts.collect();
+        parts.sort_unstable();
+        let expected = "Cast Cast CheckIndices CheckIndices CheckIndices Equal Gather PaddingMask Range ReduceSum Shape";
+        assert_eq!(parts.join(" "), expected);
+
+        let ids = Tensor::new(&[1, 2], vec![3_i64, -1]).unwrap();
+        let error =
+            predictor.run([("ids", ids), ("mask", Tensor::new(&[1, 2], vec![1_i64; 2]).unwrap())]);
+        assert!(error.unwrap_err().message().contains("index -1 is out of range"));
+    }
+}
+
+#[test]
+fn a_quantised_classifier_runs_wholly_on_the_gpu() {
+    let (predictor, _) = compare_within(2e-3, &engine(), quantised_classifier(), &images(1, 2));
+    assert_eq!(on_cpu(&predictor), [""; 0]);
 }
 
 #[test]

@@ -181,10 +181,13 @@ fn tensor(text: &str, seed: usize) -> Tensor {
     let shape = list::<usize>(shape);
     let len = shape.iter().product::<usize>();
     let positions = 0..len;
+    let hash = |i: usize| (i * i + i * 31 * seed) % 10_007;
     // Multiples of 1/8 from -4 to 4, so that sums do not depend on their order.
-    let scattered = |i: usize| ((i * i + i * 31 * seed) % 10_007 % 65) as f32 / 8.0 - 4.0;
+    let scattered = |i: usize| (hash(i) % 65) as f32 / 8.0 - 4.0;
     let words: Vec<_> = match words.trim() {
         "" => positions.map(|i| i.to_string()).collect(),
+        "~" if dtype == "u8" => positions.map(|i| (hash(i) as u8).to_string()).collect(),
+        "~" if dtype == "i8" => positions.map(|i| (hash(i) as i8).to_string()).collect(),
         "~" => positions.map(|i| scattered(i).to_string()).collect(),
         "~!" => {
             let (mut all, last) = (positions.map(scattered).collect::<Vec<_>>(), len - 1);

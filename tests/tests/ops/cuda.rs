@@ -110,8 +110,17 @@ fn every_tiling_matches_the_cpu() {
 }
 
 #[test]
+fn the_kernels_for_quantised_tensors_match_the_cpu() {
+    check_on(GPU, &engine(on_gpu), &cases(include_str!("quantised_cuda.txt")), &[Feed::Weights]);
+}
+
+#[test]
 fn every_operator_with_a_kernel_has_a_case() {
-    let cases = case::parse(concat!(include_str!("cuda.txt"), include_str!("awkward.txt")));
+    let cases = case::parse(concat!(
+        include_str!("cuda.txt"),
+        include_str!("quantised_cuda.txt"),
+        include_str!("awkward.txt")
+    ));
     let moves_nothing = ["Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"];
     for operator in engine(on_gpu).operators().iter().filter(|it| it.devices.contains(&"cuda")) {
         let name = operator.to_string();

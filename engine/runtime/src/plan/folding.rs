@@ -9,7 +9,7 @@ use std::sync::Arc;
 use opweave_abi as abi;
 
 use super::{Flat, fuse, infer};
-use crate::base::{ErrorKind, Result};
+use crate::base::{Device, ErrorKind, Result};
 use crate::operator::Resources;
 use crate::operator::host::{Known, NodeSpec, Outputs, PredictorSettings};
 use crate::tensor::memory::{Allocation, Limit, Pool};
@@ -52,7 +52,9 @@ impl Folder {
         inputs: &[Option<&Known>],
         outputs: &[Known],
     ) -> Result<Option<Outputs>> {
-        if matches!(outputs, [output] if fuse::dequantises_weights(inputs, output)) {
+        // A GPU has no integer convolution, and a float one is fast only with constant weights.
+        let is_wanted = |it: &Known| self.settings.device != Device::Cpu && it.rank() > Some(2);
+        if matches!(outputs, [it] if fuse::dequantises_weights(inputs, it) && !is_wanted(it)) {
             return Ok(None);
         }
         let constants = inputs.iter().map(|input| input.and_then(|it| it.constant.as_ref()));

@@ -18,17 +18,12 @@ struct Tiling {
     static constexpr unsigned BLOCK = WARP * DOWN * ACROSS * SLICES;
 };
 
-using A = Tiling<128, 128, 32, 2, 2, 1, 4>;
-using B = Tiling<128, 128, 32, 2, 4, 1, 4>;
-using C = Tiling<128, 64, 32, 2, 2, 1, 4>;
-using D = Tiling<64, 128, 64, 2, 2, 1, 3>;
-using E = Tiling<64, 64, 64, 2, 2, 1, 3>;
-using F = Tiling<32, 64, 128, 1, 2, 2, 3>;
-using G = Tiling<32, 32, 128, 1, 1, 4, 4>;
-using H = Tiling<16, 32, 128, 1, 1, 4, 4>;
-using I = Tiling<128, 128, 64, 2, 2, 1, 2>;
-using J = Tiling<16, 64, 128, 1, 2, 4, 3>;
-#define FOR_EACH_TILING(DECLARE) DECLARE(A, 2) DECLARE(B, 2) DECLARE(C, 3) DECLARE(D, 2) DECLARE(E, 3) DECLARE(F, 2) DECLARE(G, 2) DECLARE(H, 2) DECLARE(I, 2) DECLARE(J, 2)
+using Large = Tiling<128, 128, 32, 2, 2, 1, 4>;
+using Medium = Tiling<64, 64, 64, 2, 2, 1, 3>;
+using Small = Tiling<32, 32, 128, 1, 1, 4, 4>;
+using Thin = Tiling<16, 32, 128, 1, 1, 4, 4>;
+// Each with the number of its blocks for which a multiprocessor must have registers.
+#define FOR_EACH_TILING(DECLARE) DECLARE(Large, 2) DECLARE(Medium, 3) DECLARE(Small, 2) DECLARE(Thin, 2)
 
 // A reader brings the slabs of one operand, in order. `start` begins on the next, which has `left`
 // steps up to the end of the share, and it is there after `land` and the wait for this thread's copies.

@@ -129,30 +129,53 @@ impl Weights {
         if matrices * m * n == 0 {
             return Ok(());
         }
-        let mut a = operand(call, 0, [m, k], is_left_transposed)?;
-        let (mut b, stride, len) = match &self.packed {
-            Some(packed) => (packed.data(), packed.stride, packed.rows * packed.stride),
-            None => (operand(call, 1, [k, n], self.is_transposed)?, n, call.input(1)?.len()),
+        let a = operand(call, 0, [m, k], is_left_transposed)?;
+        let b = match &self.packed {
+            Some(it) => Factor { data: it.data(), stride: it.stride, len: it.rows * it.stride },
+            None => {
+                let data = operand(call, 1, [k, n], self.is_transposed)?;
+                Factor { data, stride: n, len: call.input(1)?.len() }
+            }
         };
-        let is_aligned =
-            |a, b| Matrix::new(a, k).is_aligned() && Matrix::new(b, stride).is_aligned();
-        let are_halves = a.is_half() && a.dtype() == b.dtype();
-        let (ptx, family) = if self.device.has_tensor_cores && are_halves && is_aligned(a, b) {
-            (ON_TENSOR_CORES, Family::HalfProduct)
-        } else {
-            (a, b) = (widened(call, a, call.input(0)?.len())?, widened(call, b, len)?);
-            (PTX, if is_aligned(a, b) { Family::Aligned } else { Family::Unaligned })
-        };
-        let plan = Plan::new(self.device, family, matrices, [m, k, n]);
-        let (kind, batch) = (a.kind, gpu::walk(&product.batch)?);
-        let (a, b) = (Matrix::new(a, k), Matrix::new(b, stride));
-        plan.run(call, ptx, epilogue, |launch, sizes, epilogue| {
-            let parameters: [&dyn Param; 6] = [&a, &b, &batch, sizes, epilogue, &kind];
-            let count = if family == Family::HalfProduct { 6 } else { 5 };
-            // SAFETY: the parameters of that module's `MATMUL`, with the sizes of these very tensors.
-            unsafe { call.cuda()?.launch(launch, &parameters[..count]) }
-        })
+        multiply(call, self.device, product, a, b, epilogue)
     }
+}
+
+/// The matrices on the right of a product.
+pub(crate) struct Factor {
+    pub(crate) data: Data,
+    /// From row to row.
+    pub(crate) stride: usize,
+    pub(crate) len: usize,
+}
+
+/// Enqueues a product whose result is not empty. `a` has the elements of the first input.
+pub(crate) fn multiply(
+    call: &Call<'_>,
+    device: Device,
+    product: &Product,
+    mut a: Data,
+    Factor { data: mut b, stride, len }: Factor,
+    epilogue: &Epilogue,
+) -> Result<()> {
+    let &Product { m, k, n, .. } = product;
+    let is_aligned = |a, b| Matrix::new(a, k).is_aligned() && Matrix::new(b, stride).is_aligned();
+    let are_halves = a.is_half() && a.dtype() == b.dtype();
+    let (ptx, family) = if device.has_tensor_cores && are_halves && is_aligned(a, b) {
+        (ON_TENSOR_CORES, Family::HalfProduct)
+    } else {
+        (a, b) = (widened(call, a, call.input(0)?.len())?, widened(call, b, len)?);
+        (PTX, if is_aligned(a, b) { Family::Aligned } else { Family::Unaligned })
+    };
+    let plan = Plan::new(device, family, product.batch.len(), [m, k, n]);
+    let (kind, batch) = (a.kind, gpu::walk(&product.batch)?);
+    let (a, b) = (Matrix::new(a, k), Matrix::new(b, stride));
+    plan.run(call, ptx, epilogue, |launch, sizes, epilogue| {
+        let parameters: [&dyn Param; 6] = [&a, &b, &batch, sizes, epilogue, &kind];
+        let count = if family == Family::HalfProduct { 6 } else { 5 };
+        // SAFETY: the parameters of that module's `MATMUL`, with the sizes of these very tensors.
+        unsafe { call.cuda()?.launch(launch, &parameters[..count]) }
+    })
 }
 
 /// An input as it is multiplied, which takes a copy if it is transposed.

@@ -11,7 +11,7 @@ use super::PTX;
 use super::epilogue::Epilogue;
 use crate::support::gpu::{self, Data, Device};
 
-/// For a block to start and to write its tile.
+/// Times are estimates, in cycles of an H100. This one is for a block to start and to write its tile.
 const BLOCK_TIME: usize = 1000;
 const LAUNCH_TIME: usize = 6000;
 /// How many elements of a share are written and read again in a cycle.
@@ -63,17 +63,11 @@ static PLAIN: [Tiling; 3] = [
     plain("SmallTiles", [16, 32, 64], 256, 640),
 ];
 
-static HALF: &[Tiling] = &[
-    half("ATiles", [128, 128, 32], 128, [1, 4], 879),
-    half("BTiles", [128, 128, 32], 256, [1, 4], 879),
-    half("CTiles", [128, 64, 32], 128, [1, 4], 565),
-    half("DTiles", [64, 128, 64], 128, [1, 3], 981),
-    half("ETiles", [64, 64, 64], 128, [1, 3], 616),
-    half("FTiles", [32, 64, 128], 128, [2, 3], 719),
-    half("GTiles", [32, 32, 128], 128, [4, 4], 485),
-    half("HTiles", [16, 32, 128], 128, [4, 4], 369),
-    half("ITiles", [128, 128, 64], 128, [1, 2], 1608),
-    half("JTiles", [16, 64, 128], 256, [4, 3], 537),
+static HALF: [Tiling; 4] = [
+    half("LargeTiles", [128, 128, 32], 128, [1, 4], 879),
+    half("MediumTiles", [64, 64, 64], 128, [1, 3], 616),
+    half("SmallTiles", [32, 32, 128], 128, [4, 4], 485),
+    half("ThinTiles", [16, 32, 128], 128, [4, 4], 369),
 ];
 
 impl Tiling {
@@ -128,7 +122,7 @@ impl Plan {
         let tilings = match family {
             Family::Aligned => &PLAIN[..],
             Family::Unaligned => &PLAIN[1..],
-            Family::HalfProduct | Family::HalfConvolution => HALF,
+            Family::HalfProduct | Family::HalfConvolution => &HALF,
         };
         let ([m, k, n], multiprocessors) = (sizes, device.multiprocessors);
         let way = |tiling: &'static Tiling, shares: usize| {
@@ -137,10 +131,6 @@ impl Plan {
             let (slabs, len) = (all.div_ceil(shares), matrices * m * n);
             Self { tiling, tiles, shares: all.div_ceil(slabs), slabs, sizes, shared_bytes, len }
         };
-        if let Ok(forced) = std::env::var("TUNE") {
-            let (at, shares) = forced.split_once(',').unwrap();
-            return way(&tilings[at.parse::<usize>().unwrap()], shares.parse().unwrap());
-        }
         let ways = tilings.iter().flat_map(|tiling| {
             let whole = way(tiling, 1);
             let shares = (multiprocessors / whole.tiles).min(whole.slabs / LEAST_SLABS).max(1);
@@ -189,19 +179,31 @@ impl Plan {
 mod tests {
     use super::*;
 
-    fn way(sizes: [usize; 3]) -> (&'static str, bool) {
-        let plan = Plan::new(
-            Device { has_tensor_cores: true, multiprocessors: 132 },
-            Family::Aligned,
-            1,
-            sizes,
-        );
+    fn way_in(family: Family, sizes: [usize; 3]) -> (&'static str, bool) {
+        let plan =
+            Plan::new(Device { has_tensor_cores: true, multiprocessors: 132 }, family, 1, sizes);
         (plan.tiling.entry, plan.shares > 1)
+    }
+
+    /// These are the sizes in `tilings.txt` and `tensor_cores.txt` of `tests/tests/ops`.
+    #[test]
+    fn the_cases_for_each_tiling_of_tensor_cores_get_it() {
+        for (expected, product, convolution) in [
+            (("LargeTiles", false), [130, 168, 5512], [125, 168, 8448]),
+            (("MediumTiles", false), [61, 264, 4808], [61, 200, 4802]),
+            (("SmallTiles", false), [67, 648, 1208], [61, 552, 1599]),
+            (("ThinTiles", false), [17, 136, 40], [19, 1176, 15]),
+            (("ThinTiles", true), [5, 4104, 8], [3, 4104, 4]),
+        ] {
+            assert_eq!(way_in(Family::HalfProduct, product), expected, "{product:?}");
+            assert_eq!(way_in(Family::HalfConvolution, convolution), expected, "{convolution:?}");
+        }
     }
 
     /// These are the sizes in `cuda.txt` and `tilings.txt` of `tests/tests/ops`.
     #[test]
     fn the_cases_for_each_tiling_get_it() {
+        let way = |sizes| way_in(Family::Aligned, sizes);
         for sizes in [[130, 20, 5516], [67, 20, 8322], [126, 16, 8320], [125, 24, 8214]] {
             assert_eq!(way(sizes), ("LargeTiles", false), "{sizes:?}");
         }

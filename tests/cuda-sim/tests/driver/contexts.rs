@@ -29,7 +29,7 @@ fn the_devices_describe_themselves() {
         ok(cuDeviceGetName(name.as_mut_ptr().cast(), 8, 0));
         let values =
             [1, 4, 6, 8, 10, 16, 75].map(|id| output(|out| cuDeviceGetAttribute(out, id, 0)));
-        assert_eq!(values, [1024, 64, 65535, 49152, 32, 2, 7]);
+        assert_eq!(values, [1024, 64, 65535, 49152, 32, 132, 8]);
         assert_eq!(cuDeviceGetAttribute(&mut 0, 9999, 0), Status::InvalidValue);
     }
     assert_eq!(&name, b"opweave\0");

@@ -35,6 +35,8 @@ fn integers() {
         ("mad.lo.s32 %r0, -3, 4, 5", int(-7)),
         ("mad.hi.u32 %r0, -1, 4, 5", 8),
         ("mul24.lo.s32 %r0, 0x1ffffff, 3", int(-3)),
+        ("dp4a.s32.s32 %r0, 0x80ff0102, 0x7f02fe03, 10", int(10 + 6 - 2 - 2 - 128 * 127)),
+        ("dp4a.u32.s32 %r0, 0xff, 0xff, 0", int(-255)),
         ("div.s32 %r0, -7, 2", int(-3)),
         ("rem.s32 %r0, -7, 2", int(-1)),
         ("div.u32 %r0, -7, 2", 0x7fff_fffc),

@@ -7,10 +7,11 @@ use super::{Config, MOST_THREADS};
 use crate::base::Error;
 
 /// The planner's passes, in its order.
-pub(crate) const PASSES: [&str; 15] = [
+pub(crate) const PASSES: [&str; 16] = [
     "fold",
     "sizes",
     "half",
+    "expand",
     "quantised",
     "layer-norm",
     "gelu",
@@ -234,7 +235,7 @@ pub(super) const TABLE: &[Row] = &[
         name: "OPWEAVE_SKIP_PASSES",
         meaning: "Optimisations of the graph to leave out",
         note: "See [optimisations](operators.md#optimisations)",
-        allowed: "all, or some of fold, sizes, half, quantised, layer-norm, gelu, rotary, attention, batch-norm, epilogue, layout, winograd, elementwise, gather and replay, with commas between",
+        allowed: "all, or some of fold, sizes, half, expand, quantised, layer-norm, gelu, rotary, attention, batch-norm, epilogue, layout, winograd, elementwise, gather and replay, with commas between",
         is_valid: |config| config.skip_passes.iter().all(|name| is_pass(name)),
         show: |config| config.skip_passes.join(","),
         ..PLAIN

@@ -182,10 +182,7 @@ impl Tape {
         let (mut graph, mut ready, mut nodes) = (ptr::null_mut(), ptr::null_mut(), vec![]);
         // SAFETY: a valid place.
         context.check(unsafe { api::cuGraphCreate(&mut graph, 0) })?;
-        let mut waits = direct_waits(state.launches.iter().map(|launch| &launch.after[..]));
-        if std::env::var_os("TUNE_LINEAR").is_some() {
-            waits = (0..waits.len()).map(|at| at.checked_sub(1).into_iter().collect()).collect();
-        }
+        let waits = direct_waits(state.launches.iter().map(|launch| &launch.after[..]));
         let added = state.launches.iter().zip(waits).try_for_each(|(launch, after)| {
             let after: Vec<api::CUgraphNode> = after.into_iter().map(|at| nodes[at]).collect();
             let mut parameters: Vec<*mut c_void> =

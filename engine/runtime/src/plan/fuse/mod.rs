@@ -1,14 +1,15 @@
 //! Passes that replace several built-in nodes by one.
 //!
 //! Most passes are a rule. It looks back from one node, and either declines or names the node to put in
-//! its place. The nodes are visited in order, so a rule can build on what it has made. Two passes instead
-//! [rewrite](rewriter) whole regions, which then hold their values in another form.
+//! its place. The nodes are visited in order, so a rule can build on what it has made. Other passes
+//! [rewrite](rewriter) the graph: they put several nodes in the place of one, or hold a region's values in another form.
 
 mod attention;
 mod batch_norm;
 mod editor;
 mod elementwise;
 mod epilogue;
+mod expand;
 mod gather;
 mod gelu;
 mod half;
@@ -57,8 +58,9 @@ enum Pass {
     Rewrite(fn(Rewriter<'_>, IsOn<'_>)),
 }
 
-const PASSES: [(&str, Pass); 11] = [
+const PASSES: [(&str, Pass); 12] = [
     ("half", Pass::Rewrite(half::widen)),
+    ("expand", Pass::Rewrite(expand::spell_out)),
     ("quantised", Pass::Rule(quantised::rule, Roots::Any)),
     ("layer-norm", Pass::Rule(layer_norm::rule, Roots::FloatsOfKnownRank)),
     ("gelu", Pass::Rule(gelu::rule, Roots::FloatsOfKnownRank)),

@@ -63,6 +63,15 @@ impl<'a> Rewriter<'a> {
         self.flat.nodes.reverse();
     }
 
+    /// For each value: whether a node reads it, or it is an output.
+    pub(super) fn read_values(&self) -> Vec<bool> {
+        let mut is_read = vec![false; self.flat.values.len()];
+        let inputs = self.flat.nodes.iter().flat_map(|node| node.inputs.iter().flatten());
+        let outputs = self.flat.outputs.iter().map(|(_, value)| value);
+        inputs.chain(outputs).for_each(|&value| is_read[value] = true);
+        is_read
+    }
+
     pub(super) fn known(&self, value: ValueId) -> &Known {
         &self.flat.values[value]
     }
@@ -97,14 +106,27 @@ impl<'a> Rewriter<'a> {
 
     /// The same for a built-in operator with one output.
     pub(super) fn add(&mut self, like: &FlatNode, fused: Fused, output: ValueId) -> Option<()> {
-        let spec = fused.spec(self.settings)?;
+        let (spec, inputs) = (fused.spec(self.settings)?, self.values(fused.inputs));
+        self.push(like, spec, inputs, vec![output])
+    }
+
+    fn values(&mut self, operands: Vec<Operand>) -> Vec<Option<ValueId>> {
         let value = |operand| match operand {
             Operand::Omitted => None,
             Operand::Value(value) => Some(value),
             Operand::Constant(tensor) => Some(self.constant(tensor)),
         };
-        let inputs = fused.inputs.into_iter().map(value).collect();
-        self.push(like, spec, inputs, vec![output])
+        operands.into_iter().map(value).collect()
+    }
+
+    /// As [`convert`](Self::convert), for a new value of which only inference tells.
+    pub(super) fn compute(&mut self, like: &FlatNode, fused: Fused) -> Option<ValueId> {
+        let inputs = self.values(fused.inputs.clone());
+        let known: Vec<_> = inputs.iter().map(|input| input.map(|it| self.known(it))).collect();
+        let output =
+            fused.spec(self.settings)?.infer(&self.settings.resources, &known).ok()?.pop()?;
+        let (output, inputs) = (self.value(output), inputs.into_iter().map(Into::into).collect());
+        self.convert(like, Fused { inputs, ..fused }, output)
     }
 
     /// Adds a node that only converts a value, with a name of its own. A constant is converted now.
@@ -117,7 +139,7 @@ impl<'a> Rewriter<'a> {
         let name = format!("{}/{}", like.spec.name, fused.operator.1).into();
         self.add(like, Fused { name, ..fused }, output)?;
         let node = self.flat.nodes.last()?;
-        if self.known(node.input(0)?).constant.is_some()
+        if node.inputs.iter().flatten().all(|&input| self.known(input).constant.is_some())
             && let Ok(mut outputs) =
                 infer::evaluate(&node.spec, &self.flat.known_inputs(node), self.settings)
         {
@@ -129,8 +151,29 @@ impl<'a> Rewriter<'a> {
 
     /// Makes the output of `node` stand for a value that is equal to it.
     pub(super) fn alias(&mut self, node: &FlatNode, value: ValueId) -> Option<()> {
-        self.add(node, Fused::new(node, ("", "Identity"), &[Some(value)]), node.outputs[0])?;
-        self.aliases.insert(node.outputs[0], value);
+        self.alias_all(node, &[(node.outputs[0], value)])
+    }
+
+    /// The same for several outputs, each with its value, or for none of them.
+    pub(super) fn alias_all(
+        &mut self,
+        node: &FlatNode,
+        pairs: &[(ValueId, ValueId)],
+    ) -> Option<()> {
+        let len = self.flat.nodes.len();
+        for &(output, value) in pairs {
+            if self.add(node, Fused::new(node, ("", "Identity"), &[Some(value)]), output).is_none()
+            {
+                self.flat.nodes.truncate(len);
+                return None;
+            }
+        }
+        for &(output, value) in pairs {
+            let known = self.known(output).shape.clone().unwrap_or_default();
+            let sizes = self.flat.values[value].shape.iter_mut().flatten().zip(known);
+            sizes.filter(|(size, _)| **size == -1).for_each(|(size, known)| *size = known);
+            self.aliases.insert(output, value);
+        }
         Some(())
     }
 }

@@ -136,7 +136,11 @@ fn a_refused_tensor_is_given_back_with_the_reason() {
         assert_eq!(producer.take_deleted(), 1);
     };
     check(&[2], |managed| managed.version = [2, 0], "version 2.0");
-    check(&[2], |managed| managed.dl_tensor.device.kind = abi::DEVICE_CUDA, "device type 2");
+    check(&[2], |managed| managed.dl_tensor.device.kind = 10, "device type 10");
+    let strided_on_gpu = |managed: &mut DLManagedTensorVersioned| {
+        (managed.dl_tensor.device.kind, managed.dl_tensor.strides) = (abi::DEVICE_CUDA, &0);
+    };
+    check(&[2], strided_on_gpu, "make it contiguous");
     check(&[2], |managed| managed.dl_tensor.dtype.code = 5, "code 5");
     check(&[2], |managed| managed.dl_tensor.dtype.lanes = 4, "lanes 4");
     check(&[2], |managed| managed.dl_tensor.ndim = -1, "rank is -1");

@@ -28,6 +28,15 @@ pub(super) fn decode(d: &mut Decoder<'_, '_>, name: &str) -> Result {
             }
             _ => Err(d.unknown()),
         },
+        "dp4a" if ty.bits == 32 => {
+            let other = d.ty(|other| other.bits == 32 && other.kind != Kind::Float)?;
+            let byte = |ty, word: u64, at| Type { bits: 8, ..ty }.extend(word >> (8 * at));
+            d.compute([ty, other, ty], move |[a, b, c]| {
+                (0..4)
+                    .map(|at| byte(ty, a, at).wrapping_mul(byte(other, b, at)))
+                    .fold(c, u64::wrapping_add)
+            })
+        }
         "mul24" if ty.bits == 32 && d.flag("lo") => {
             d.compute([ty; 2], move |[a, b]| wide(Type { bits: 24, ..ty }, a, b))
         }
