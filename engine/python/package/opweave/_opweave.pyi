@@ -10,6 +10,7 @@ __all__ = [
     "Call",
     "Engine",
     "Error",
+    "GpuArray",
     "Job",
     "Offer",
     "PendingRun",
