@@ -27,13 +27,15 @@ OPTIONS = [
 ]
 
 
-def uses_tensor_cores(file: Path) -> bool:
-    """Such kernels are launched only on GPUs of compute capability 8.0 or later."""
-    return file.name.startswith("half_")
+def least_capability(file: Path) -> int:
+    """A file's kernels are launched only on GPUs of this compute capability or later."""
+    if file.name.startswith("half_"):
+        return 80
+    return 61 if file.parent.name == "quantised" else 52
 
 
 def architectures(ptx: Path) -> list[str]:
-    return ["sm_80" if uses_tensor_cores(ptx) else "sm_75", "sm_90", "sm_120"]
+    return [f"sm_{max(75, least_capability(ptx))}", "sm_90", "sm_120"]
 
 
 def locate(package: str, version: str, path: str) -> Path:
@@ -59,7 +61,7 @@ class Nvrtc:
         text, name = source.read_bytes(), source.name.encode()
         self.call("CreateProgram", ctypes.byref(program), text, name, 0, None, None)
         try:
-            target = f"--gpu-architecture=compute_{80 if uses_tensor_cores(source) else 52}"
+            target = f"--gpu-architecture=compute_{least_capability(source)}"
             options = (ctypes.c_char_p * (len(OPTIONS) + 1))(*map(str.encode, [*OPTIONS, target]))
             status = self.library.nvrtcCompileProgram(program, len(options), options)
             log = self.read(program, "ProgramLog").decode()

@@ -53,6 +53,11 @@ impl Codes {
     }
 }
 
+/// Leaves a node to the CPU if the GPU lacks `dp4a`, and so cannot load these kernels.
+pub(super) fn require_device(node: &Node<'_>) -> Result<()> {
+    gpu::require(node.compute_capability() >= 61, "GPUs of compute capability 6.1 or later")
+}
+
 /// Leaves a node to the CPU unless its inputs and its quantised type are plain floats and integers.
 pub(super) fn require_linear(node: &Node<'_>, quantised: Option<DType>) -> Result<()> {
     gpu::require_types(node, 3, |dtype| SINGLES.contains(&dtype) || format(dtype).is_some())?;

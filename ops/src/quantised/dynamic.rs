@@ -16,7 +16,7 @@ pub(super) fn operator() -> Operator {
         .output(Port::new("y_zero_point").doc("Its zero point.").types(&[DType::U8]).rank(0))
         .infer(|node| node.infer_output(0, Some(DType::U8), node.input(0)?.shape()))
         .cpu(|_| Ok(run))
-        .cuda(|_| Ok(cuda::quantise_dynamically))
+        .cuda(|node| cuda::require_device(node).map(|()| cuda::quantise_dynamically))
 }
 
 fn run(call: &Call<'_>) -> Result<()> {

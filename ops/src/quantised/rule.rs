@@ -142,6 +142,7 @@ pub(super) fn implement_with_cuda<R: OnCuda>(
 ) -> Operator {
     implement(operator, new).cuda(move |node| {
         let (rule, device) = (new(node)?, Device::of(node));
+        super::cuda::require_device(node)?;
         rule.require(node)?;
         Ok(move |call: &Call<'_>| match checked(&rule, call)? {
             (dtype, shape) if shape.contains(&0) => call.cuda()?.output(0, dtype, &shape).map(drop),

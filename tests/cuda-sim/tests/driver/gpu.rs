@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use opweave_cuda_sim::*;
 
-pub(crate) const HEADER: &str = ".version 7.8 .target sm_52 .address_size 64\n";
+pub(crate) const HEADER: &str = ".version 7.8 .target sm_61 .address_size 64\n";
 /// What a word of uninitialised memory holds.
 pub(crate) const GARBAGE: u32 = 0x7ff5_a5a5;
 

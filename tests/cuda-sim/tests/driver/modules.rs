@@ -35,7 +35,7 @@ fn modules_beyond_the_device_are_refused() {
         Status::UnsupportedPtxVersion
     );
     for (ptx, message) in [
-        (empty.replace("sm_52", "sm_90"), "a target up to sm_80"),
+        (empty.replace("sm_61", "sm_90"), "a target up to sm_80"),
         (kernel(".shared .b8 big[49153];", "st.shared.u8 [big], 0;"), "49153 bytes of shared"),
         (format!("{HEADER}.entry k(.param .b8 p[4097]) {{ }}"), "4097 bytes of parameters"),
         (kernel(".func f { call f; }", ""), "recursive"),

@@ -15,7 +15,7 @@ const WAIT: &str = "cp.async.wait_group 0;";
 fn run(body: &str, input: &[u32]) -> Option<Vec<u32>> {
     let end = "mad.wide.u32 %d1, %t, 16, %a; st.global.v4.u32 [%d1], {%r0, %r1, %r2, %r3};";
     let (gpu, ptx) = (Gpu::new(), kernel(SHARED, &format!("{body} {end}")));
-    let (out, function) = (gpu.allocate(128), gpu.function(&ptx.replace("sm_52", "sm_80")));
+    let (out, function) = (gpu.allocate(128), gpu.function(&ptx.replace("sm_61", "sm_80")));
     ok(Launch::new(function, 32).start(&[out], &[gpu.upload(input)]));
     (cuCtxSynchronize() == Success).then(|| gpu.download(out, 128))
 }

@@ -28,6 +28,7 @@ pub(super) fn decode(d: &mut Decoder<'_, '_>, name: &str) -> Result {
             }
             _ => Err(d.unknown()),
         },
+        "dp4a" if d.builder.target() < 61 => Err(d.malformed("it needs the target sm_61")),
         "dp4a" if ty.bits == 32 => {
             let other = d.ty(|other| other.bits == 32 && other.kind != Kind::Float)?;
             let byte = |ty, word: u64, at| Type { bits: 8, ..ty }.extend(word >> (8 * at));
