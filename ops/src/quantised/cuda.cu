@@ -74,7 +74,7 @@ KERNEL QuantiseToRange(const float *x, unsigned len, const float2 *ranges, Codes
 struct Operand {
     const unsigned char *bytes;
     Codes zeros;
-    unsigned lines, line_step, step, is_signed, zero_matrix_step, zero_step;
+    unsigned lines, line_step, step, is_signed, zero_count;
 
     // Four neighbours in a line, as signed bytes, with 0 beyond the matrix.
     INLINE int word(unsigned matrix, unsigned line, unsigned first, unsigned k) const {
@@ -87,7 +87,7 @@ struct Operand {
 
     // What stands for 0 in those.
     INLINE int zero(unsigned matrix, unsigned line) const {
-        return zeros[matrix * zero_matrix_step + line * zero_step] - (is_signed ? 0 : 128);
+        return zeros[(matrix * lines + line) % zero_count] - (is_signed ? 0 : 128);
     }
 };
 

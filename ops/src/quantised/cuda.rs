@@ -132,8 +132,8 @@ struct Operand {
     /// From line to line, and within one.
     steps: [u32; 2],
     is_signed: u32,
-    /// From matrix to matrix, and from line to line.
-    zero_steps: [u32; 2],
+    /// They repeat over all lines of all matrices.
+    zero_count: u32,
 }
 
 impl Param for Operand {}
@@ -143,14 +143,13 @@ impl Operand {
     fn new(call: &Call<'_>, index: usize, lines: usize, steps: [usize; 2]) -> Result<Self> {
         let (bytes, zeros) = (Codes::input(call, index)?, Codes::input(call, index + 2)?);
         let count = call.input(index + 2).map_or(1, |zeros| zeros.len());
-        let lines = lines as u32;
         Ok(Self {
             bytes: bytes.data.address,
             zeros,
-            lines,
+            lines: lines as u32,
             steps: steps.map(|step| step as u32),
             is_signed: bytes.is_signed,
-            zero_steps: [if count > lines as usize { lines } else { 0 }, (count > 1).into()],
+            zero_count: count.max(1) as u32,
         })
     }
 }

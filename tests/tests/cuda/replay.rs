@@ -13,8 +13,8 @@ use opweave_plugin::{Call, DevicePtr, Port};
 use opweave_tests::models::transformers::{TOKENS, encoder, sentences};
 
 use crate::operators::{add, ends, unary};
-use crate::spy::Spy;
-use crate::{GPU, alone, assert_close, graph, predictor_on, register, threaded, with, x};
+use crate::spy::{Spy, meddle};
+use crate::{GPU, alone, assert_close, graph, keeping, predictor_on, register, threaded, with, x};
 
 /// After this many runs of one shape, it has been recorded.
 const WARM: u64 = 3;
@@ -274,5 +274,53 @@ fn recordings_give_their_memory_up_before_a_run_is_refused() {
                 run();
             },
         );
+    });
+}
+
+#[test]
+fn recordings_give_their_memory_up_to_a_module_that_is_out_of_memory() {
+    alone(|| {
+        threaded(|engine| {
+            let predictor = engine.predictor(around("Neg")).unwrap();
+            (0..WARM).for_each(|_| drop(predictor.run(x(&[1.0])).unwrap()));
+            let freed = AtomicUsize::new(0);
+            meddle(move |name| {
+                freed.fetch_add((name == "cuGraphExecDestroy").into(), SeqCst);
+                (name == "cuModuleLoadDataEx" && freed.load(SeqCst) == 0).then_some(2)
+            });
+            let softmax = engine.predictor(crate::single("Softmax", |node| node)).unwrap();
+            assert_eq!(softmax.run(x(&[3.0])).unwrap()["y"], vec![1_f32].into());
+        });
+    });
+}
+
+#[test]
+fn a_graph_that_the_driver_refuses_is_not_tried_in_every_run() {
+    alone(|| {
+        threaded(|engine| {
+            let (predictor, tries) = (engine.predictor(around("Neg")).unwrap(), Arc::default());
+            let counter: Arc<AtomicUsize> = Arc::clone(&tries);
+            meddle(move |name| {
+                (name == "cuGraphLaunch").then(|| counter.fetch_add(1, SeqCst)).map(|_| 1)
+            });
+            for _ in 0..4 * WARM {
+                assert_eq!(predictor.run(x(&[1.0])).unwrap()["y"], vec![-1_f32].into());
+            }
+            assert_eq!(tries.load(SeqCst), 1);
+        });
+    });
+}
+
+#[test]
+fn the_host_gets_only_a_few_replays_ahead_of_outputs_that_stay_on_the_device() {
+    alone(|| {
+        threaded(|engine| {
+            let predictor = keeping(engine, around("Neg"), &["y"]).unwrap();
+            (0..WARM).for_each(|_| drop(predictor.run(x(&[1.0])).unwrap()));
+            let spy = Spy::new();
+            spy.set_busy(true);
+            (0..100).for_each(|_| drop(predictor.run(x(&[1.0])).unwrap()));
+            assert!(spy.count("cuMemAllocHost_v2") < 40, "{}", spy.count("cuMemAllocHost_v2"));
+        });
     });
 }

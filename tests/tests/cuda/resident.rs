@@ -126,6 +126,23 @@ fn another_library_reads_an_output_on_its_own_stream_and_gives_it_back_early() {
 }
 
 #[test]
+fn tensors_that_come_back_share_one_wait_which_only_a_call_of_the_engine_makes() {
+    alone(|| {
+        threaded(|engine| {
+            let (output, spy) = (on_gpu(engine, &[1.0]), Spy::new());
+            for lent in 0..600 {
+                // SAFETY: the default stream, and one call of the deleter.
+                unsafe {
+                    let managed = output.clone().into_dlpack_on(Some(1)).unwrap().as_ptr();
+                    (*managed).deleter.unwrap()(managed);
+                }
+                assert_eq!(spy.count("cuCtxSynchronize"), lent / 256);
+            }
+        });
+    });
+}
+
+#[test]
 fn another_librarys_tensor_is_read_after_its_work_on_the_default_stream() {
     threaded(|engine| {
         let (mut theirs, predictor) = (0, engine.predictor(negation()).unwrap());

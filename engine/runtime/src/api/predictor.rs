@@ -162,7 +162,8 @@ impl Predictor {
     /// Starts a run, and returns without blocking; in naive mode, once the run has ended.
     ///
     /// Runs use ordered state in the order of these calls. If `OPWEAVE_MAX_PENDING` is reached, the
-    /// run starts once there is room and it, or a later run of this clone, is waited for.
+    /// run starts once there is room and it, or a later run of this clone, is waited for. An input on a
+    /// GPU that must be copied, such as another library's, is waited for before this returns.
     ///
     /// ```
     /// # use opweave::{Predictor, Result, RunOptions, Tensor};

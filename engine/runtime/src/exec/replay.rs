@@ -13,6 +13,7 @@ use super::Run;
 use crate::base::{Error, Result};
 use crate::device::{Delivery, Done, Feed, Gpu, Tape};
 use crate::plan::{Choice, Replay, Source, Span, Stretch, ValueId};
+use crate::tensor::memory::Hoard;
 use crate::tensor::{Tensor, outside_pools};
 
 /// The most bytes of one input in a signature.
@@ -68,23 +69,42 @@ impl Run {
             Choice::Replay(replay) => replay,
             Choice::Record => {
                 let recorded = self.record(number, gpu, span, (&inputs, &feeds), context);
+                // A run that is stopped says nothing about the next.
+                self.check_is_wanted(context).ok()?;
                 let refused = |error: &Error| tracing::debug!("nothing was recorded: {error}");
                 span.keep(signature, recorded.inspect_err(refused).ok())?
             }
         };
+        let host = &self.predictor.resources.host;
+        // The caller may want to write to an output, so it must not share the recording's.
+        let own = |(&(slot, _), tensor): (&(ValueId, u32), &Option<Tensor>)| {
+            let is_output = |(_, it): &(_, Source)| matches!(it, Source::Slot(it) if *it == slot);
+            match tensor {
+                Some(it) if self.plan.outputs.iter().any(is_output) => {
+                    it.copy_in(|bytes| host.storage(bytes)).ok().map(Some)
+                }
+                other => Some(other.clone()),
+            }
+        };
+        let on_host =
+            span.outputs.iter().zip(&replay.on_host).map(own).collect::<Option<Vec<_>>>()?;
         let started = |on_device: Vec<Tensor>| {
             span.inputs.iter().for_each(|input| self.skip_reads(input.slot, input.reads));
             let mut on_device = on_device.into_iter();
-            for (&(slot, reads), on_host) in span.outputs.iter().zip(&replay.on_host) {
-                let tensor = on_host.clone().or_else(|| on_device.next());
+            for (&(slot, reads), on_host) in span.outputs.iter().zip(on_host) {
+                let tensor = on_host.or_else(|| on_device.next());
                 tensor.into_iter().for_each(|tensor| self.store_for(reads, slot, tensor));
             }
             let is_caller = self.caller.get() == Some(&thread::current().id());
             (!span.downloads.is_empty()).then(|| (self.arrive(number, span, context), is_caller))
         };
-        let host = &self.predictor.resources.host;
         // SAFETY: the signature, which has the types, shapes and places, is that of the recording.
-        unsafe { replay.recording.replay(self.first_stream, &feeds, host, started) }.ok()
+        let replayed = unsafe { replay.recording.replay(self.first_stream, &feeds, host, started) };
+        let give_up = |error| {
+            tracing::info!("a replay failed, so its kernels are launched one by one: {error}");
+            span.give_up();
+        };
+        replayed.map_err(give_up).ok()
     }
 
     /// Keeps the operation open until what this returns is given a span's downloads.

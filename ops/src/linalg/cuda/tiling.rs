@@ -189,7 +189,7 @@ mod tests {
     #[test]
     fn the_cases_for_each_tiling_of_tensor_cores_get_it() {
         for (expected, product, convolution) in [
-            (("LargeTiles", false), [130, 168, 5512], [125, 168, 8448]),
+            (("LargeTiles", false), [130, 168, 5704], [125, 168, 8580]),
             (("MediumTiles", false), [61, 264, 4808], [61, 200, 4802]),
             (("SmallTiles", false), [67, 648, 1208], [61, 552, 1599]),
             (("ThinTiles", false), [17, 136, 40], [19, 1176, 15]),

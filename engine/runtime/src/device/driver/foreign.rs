@@ -2,18 +2,24 @@
 //!
 //! Another library's tensor is ready on the legacy default stream, as DLPack has it by default.
 
+use std::mem;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::Gpu;
 use super::api;
 use super::context::Context;
 use super::copy::{like, size};
-use super::streams::StreamId;
+use super::streams::{StreamId, Streams};
 use crate::base::{Error, ErrorKind, Result, ensure};
 use crate::device::Access;
 use crate::tensor::Tensor;
-use crate::tensor::memory::{Allocation, Storage};
+use crate::tensor::memory::{Allocation, Hoard, Storage};
+
+/// Returned tensors are freed once there are this many, or they have this many bytes.
+const MANY_RETURNS: (usize, usize) = (256, 256 << 20);
 
 /// `CU_STREAM_LEGACY`.
 const LEGACY: api::CUstream = ptr::without_provenance_mut(1);
@@ -80,6 +86,9 @@ pub(crate) unsafe fn lend(tensor: Tensor, stream: Option<usize>) -> Result<Tenso
         return Ok(tensor);
     };
     refuse_inherited(&uses.streams.context)?;
+    if uses.streams.returns.are_many() {
+        uses.streams.give_up();
+    }
     if let Some(stream) = stream {
         // SAFETY: the caller's promise.
         unsafe { uses.streams.lead(ptr::with_exposed_provenance_mut(stream), uses)? };
@@ -90,8 +99,6 @@ pub(crate) unsafe fn lend(tensor: Tensor, stream: Option<usize>) -> Result<Tenso
     like(&tensor, |_| Ok(Storage::foreign_on(tensor.storage().device, loan)))
 }
 
-/// A library gives a tensor back as soon as its last reader is enqueued, on any stream. So the
-/// memory is kept until all the work that the device then has is done.
 struct Loan(Option<Tensor>);
 
 impl Drop for Loan {
@@ -99,12 +106,62 @@ impl Drop for Loan {
         let Some(tensor) = self.0.take() else { return };
         let streams = tensor.uses().map(|uses| uses.streams.clone());
         if let Some(streams) = streams.filter(|streams| !streams.context.is_inherited()) {
-            let release = move || {
-                // SAFETY: it has no arguments. If it fails, the device runs nothing any more.
-                _ = unsafe { api::cuCtxSynchronize() };
-                drop(tensor);
-            };
-            streams.returns.run(&streams.context, Box::new(release));
+            let mut returned = streams.returns.0.lock();
+            returned.bytes += size(&tensor).unwrap_or(0);
+            returned.tensors.push(tensor);
+            let is_closed = returned.is_closed;
+            drop(returned);
+            if is_closed {
+                streams.give_up();
+            }
+        }
+    }
+}
+
+/// The tensors that other libraries have given back.
+///
+/// A library does so as soon as its last reader is enqueued, on any stream. So the memory is kept until
+/// the whole device has been waited for. One wait serves many tensors, and comes only within a call of
+/// the engine, since it would spoil a CUDA graph that the library is capturing.
+#[derive(Default)]
+pub(super) struct Returns(Mutex<Returned>);
+
+#[derive(Default)]
+struct Returned {
+    tensors: Vec<Tensor>,
+    bytes: usize,
+    /// Whether the engine has been dropped, so that no later call would free them.
+    is_closed: bool,
+}
+
+impl Returns {
+    fn are_many(&self) -> bool {
+        let returned = self.0.lock();
+        returned.tensors.len() >= MANY_RETURNS.0 || returned.bytes >= MANY_RETURNS.1
+    }
+
+    pub(super) fn close(&self) {
+        self.0.lock().is_closed = true;
+    }
+}
+
+impl Hoard for Streams {
+    fn give_up(&self) {
+        let mut returned = self.returns.0.lock();
+        let (tensors, bytes) = (mem::take(&mut returned.tensors), mem::take(&mut returned.bytes));
+        drop(returned);
+        if tensors.is_empty() {
+            return;
+        }
+        let _entered = self.context.enter_to_clean_up();
+        // SAFETY: it has no arguments.
+        if unsafe { api::cuCtxSynchronize() } != api::SUCCESS {
+            // The readers may still be running. Once closed, the driver's own free waits for them.
+            let mut returned = self.returns.0.lock();
+            if !returned.is_closed {
+                returned.bytes += bytes;
+                returned.tensors.extend(tensors);
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use super::Gpu;
 use super::api;
 use super::memory::{self, Kind};
 use super::streams::StreamId;
-use crate::base::Result;
+use crate::base::{ErrorKind, Result};
 use crate::tensor::memory::Block;
 
 impl Gpu {
@@ -52,7 +52,16 @@ impl Gpu {
         // SAFETY: the caller's promise.
         let (ptx, entry) = unsafe { (launch.ptx.as_bytes(), launch.entry.as_bytes()) };
         let shared = launch.shared_bytes.min(i32::MAX as u64) as u32;
-        Ok((self.modules.function(self.context(), ptx, entry, shared)?, shared))
+        let find = || self.modules.function(self.context(), ptx, entry, shared);
+        let function = match find() {
+            // A module takes device memory, which the caches may have filled.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.limit.0.make_room();
+                find()
+            }
+            found => found,
+        };
+        Ok((function?, shared))
     }
 
     /// Copies from the device, once the stream's work so far has ended.

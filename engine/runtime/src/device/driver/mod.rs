@@ -64,6 +64,7 @@ impl Gpu {
         let (abilities, most) =
             (streams.context.abilities()?, if most > 0 { most } else { usize::MAX });
         let limit = Limit::named("OPWEAVE_GPU_MEMORY_LIMIT", most);
+        limit.add_hoard(Arc::downgrade(&streams) as _);
         let pool = |device, kind, limit: &Arc<Limit>| {
             let streams = streams.clone();
             Pool::new(device, limit.clone(), Box::new(move |n| memory::allocate(&streams, kind, n)))
@@ -225,6 +226,8 @@ impl Drop for Gpu {
             return std::mem::forget(std::mem::take(&mut self.timeline));
         }
         _ = self.streams.drain_all();
+        self.streams.returns.close();
+        self.streams.give_up();
         self.report_times();
         let _entered = self.context().enter_to_clean_up();
         // SAFETY: the work has ended, or the device has failed and runs none.

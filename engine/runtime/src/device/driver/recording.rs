@@ -3,6 +3,7 @@
 //! A replay copies its inputs in, launches the graph and copies its outputs out, all on one stream. For
 //! the order between replays, all of that memory counts as one block, which each of them writes.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -11,11 +12,14 @@ use super::Gpu;
 use super::api;
 use super::context::Handle;
 use super::copy::{like, size};
-use super::streams::{StreamId, Uses};
+use super::streams::{Checkpoint, StreamId, Uses};
 use crate::base::Result;
 use crate::device::{Access, Delivery, Done, Feed};
 use crate::tensor::Tensor;
 use crate::tensor::memory::{Pool, Storage};
+
+/// How far the host may get ahead with replays that no run waits for. Each holds its staged inputs.
+const MOST_AHEAD: usize = 8;
 
 pub(super) type Graph = Handle<api::CUgraphExec>;
 
@@ -28,6 +32,8 @@ pub(crate) struct Recording {
     pub(super) outputs: Vec<Output>,
     /// Locked while a replay is enqueued.
     pub(super) uses: Mutex<Uses>,
+    /// The ends of the latest replays that no run waits for.
+    pub(super) unawaited: Mutex<VecDeque<Arc<Checkpoint>>>,
     pub(super) memory: Memory,
     pub(super) gpu: Arc<Gpu>,
 }
@@ -86,7 +92,11 @@ impl Recording {
         // SAFETY: the caller's promise.
         unsafe { self.enqueue(id, feeds, &outputs)? };
         let (pinned, on_device): (Vec<_>, _) = outputs.into_iter().partition(Tensor::is_on_host);
-        let arrival = gpu.arrival(gpu.streams.checkpoint(id)?, pinned);
+        let end = gpu.streams.checkpoint(id)?;
+        if pinned.is_empty() && self.staged.1 > 0 {
+            self.keep_pace(&end)?;
+        }
+        let arrival = gpu.arrival(end, pinned);
         match started(on_device) {
             Some((done, true)) => {
                 let arrived = arrival.wait(host);
@@ -100,6 +110,14 @@ impl Recording {
             None => {}
         }
         Ok(())
+    }
+
+    fn keep_pace(&self, end: &Arc<Checkpoint>) -> Result<()> {
+        let mut unawaited = self.unawaited.lock();
+        unawaited.push_back(end.clone());
+        let oldest = (unawaited.len() > MOST_AHEAD).then(|| unawaited.pop_front());
+        drop(unawaited);
+        oldest.flatten().map_or(Ok(()), |oldest| self.gpu.streams.wait(&oldest))
     }
 
     /// # Safety

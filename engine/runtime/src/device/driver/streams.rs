@@ -21,9 +21,9 @@ use std::{array, fmt, mem, ptr};
 use parking_lot::Mutex;
 
 use super::api;
-use super::completion::Completion;
 use super::context::{Context, Handle};
 use super::event::Event;
+use super::foreign::Returns;
 use crate::base::Result;
 use crate::device::{Access, COMPUTE_STREAMS};
 
@@ -119,8 +119,7 @@ pub(super) struct Streams {
     streams: Vec<Stream>,
     /// What the host knows to have ended.
     ended: Clock,
-    /// Waits until memory that another library has given back is idle.
-    pub(super) returns: Completion,
+    pub(super) returns: Returns,
 }
 
 impl Streams {
@@ -277,7 +276,7 @@ impl Streams {
 impl Drop for Streams {
     fn drop(&mut self) {
         if self.context.is_inherited() {
-            return mem::forget((mem::take(&mut self.returns), mem::take(&mut self.streams)));
+            return mem::forget(mem::take(&mut self.streams));
         }
         let _entered = self.context.enter_to_clean_up();
         for stream in self.streams.drain(..) {

@@ -172,6 +172,7 @@ impl Tape {
             staged: self.staged,
             outputs: outputs.iter().map(output).collect(),
             uses: Mutex::new(self.gpu.new_uses()),
+            unawaited: Mutex::default(),
             memory: std::mem::take(&mut self.memory.lock()),
             gpu: self.gpu.clone(),
         })

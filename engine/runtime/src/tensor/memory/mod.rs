@@ -33,6 +33,8 @@ pub(crate) struct Limit {
     /// The pools whose caches count against it.
     pools: Mutex<Vec<Weak<Pool>>>,
     hoards: Mutex<Vec<Weak<dyn Hoard>>>,
+    /// Held while they give up their memory, so that whoever finds them empty also finds the room.
+    giving_up: parking_lot::ReentrantMutex<()>,
 }
 
 /// What keeps some of a pool's memory only to be faster.
@@ -53,8 +55,8 @@ impl Limit {
     }
 
     pub(crate) fn named(setting: &'static str, most: usize) -> Arc<Self> {
-        let (used, pools, hoards) = Default::default();
-        Arc::new(Self { setting, most, used, pools, hoards })
+        let (used, pools, hoards, giving_up) = Default::default();
+        Arc::new(Self { setting, most, used, pools, hoards, giving_up })
     }
 
     #[cfg(feature = "cuda")]
@@ -62,6 +64,15 @@ impl Limit {
         let mut hoards = self.hoards.lock();
         hoards.retain(|it| it.strong_count() > 0);
         hoards.push(hoard);
+    }
+
+    /// Frees all memory that is kept only to be faster.
+    pub(crate) fn make_room(&self) {
+        let (giving_up, hoards) = (self.giving_up.lock(), self.hoards.lock().clone());
+        hoards.iter().filter_map(Weak::upgrade).for_each(|hoard| hoard.give_up());
+        drop(giving_up);
+        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
+        pools.iter().for_each(|pool| pool.empty_cache());
     }
 
     /// Whether most of it is unused.

@@ -1,7 +1,7 @@
 //! The caching pool of one kind of memory.
 
 use std::process;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use opweave_abi as abi;
 use parking_lot::Mutex;
@@ -257,10 +257,7 @@ impl Pool {
 
     fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         attempt().or_else(|_| {
-            let hoards = self.limit.hoards.lock().clone();
-            hoards.iter().filter_map(Weak::upgrade).for_each(|hoard| hoard.give_up());
-            let pools: Vec<_> = self.limit.pools.lock().iter().filter_map(Weak::upgrade).collect();
-            pools.iter().for_each(|pool| pool.empty_cache());
+            self.limit.make_room();
             attempt()
         })
     }
