@@ -127,11 +127,11 @@ impl Engine {
         py: Python<'_>,
         graph: PathBuf,
         math_threads: Option<usize>,
-        (device, device_outputs): (Option<String>, Vec<String>),
+        device: (Option<String>, Vec<String>),
         seed: u64,
         outputs: Option<Vec<String>>,
     ) -> PyResult<(Predictor, Vec<OsString>)> {
-        let mut options = PredictorOptions::default();
+        let ((device, device_outputs), mut options) = (device, PredictorOptions::default());
         (options.math_threads, options.seed, options.survives_fork) = (math_threads, seed, true);
         options.device = device.as_deref().map(str::parse).transpose().or_raise(py)?;
         options.device_outputs = device_outputs;

@@ -71,6 +71,9 @@ pub fn quantised_classifier() -> Graph {
     let mut model = Builder::new(Graph::new().input("image", DType::F32, shape));
     let (x, filters) = (model.rounded("image"), model.dequantised(&[WIDTH, 3, 3, 3]));
     let x = model.node("Conv", &[&x, &filters], |node| node.attr("strides", [8, 8]));
+    let x = model.rounded(&x);
+    let x = model.node("MaxPool", &[&x], |node| node.attr("kernel_shape", [2, 2]));
+    let x = model.rounded(&x);
     let x = model.plain("GlobalAveragePool", &[&x]);
     let x = model.plain("Flatten", &[&x]);
 

@@ -169,7 +169,7 @@ fn requantised(graph: &Editor<'_>, y: &Quantised) -> Option<Fused> {
     }
     let operator = match node.built_in().filter(|_| relu.is_none())? {
         // Quantising keeps the order, so the greatest byte stands for the greatest number.
-        "MaxPool" => {
+        "MaxPool" if graph.is_on_cpu() => {
             let x = Quantised::activations(graph, node.input(0)?).filter(|x| x.dtype == y.dtype)?;
             let parameters = |it: &Quantised| {
                 Some((graph.scalar(it.inputs[1]?)?, graph.constant(it.inputs[2]?)?.bytes().ok()?))
