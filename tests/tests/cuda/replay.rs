@@ -324,3 +324,15 @@ fn the_host_gets_only_a_few_replays_ahead_of_outputs_that_stay_on_the_device() {
         });
     });
 }
+
+#[test]
+fn a_replay_waits_for_an_input_that_another_run_is_still_computing() {
+    threaded(|engine| {
+        let first = keeping(engine, around("Abs"), &["y"]).unwrap();
+        let second = engine.predictor(around("Neg")).unwrap();
+        for number in 0..4 * WARM as u8 {
+            let y = first.run(x(&[number.into()])).unwrap()["y"].clone();
+            assert_eq!(second.run([("x", y)]).unwrap()["y"], vec![-f32::from(number)].into());
+        }
+    });
+}
