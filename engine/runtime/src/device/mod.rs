@@ -34,6 +34,7 @@ pub(crate) enum Access {
 pub(crate) type Done = Box<dyn FnOnce(Result<Vec<Tensor>>) + Send>;
 
 /// Where a replay finds an input.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only the driver reads it"))]
 pub(crate) enum Feed<'t> {
     FromHost(&'t Tensor),
     FromDevice(&'t Tensor),

@@ -12,8 +12,7 @@ const MAX_NESTING: usize = 32;
 
 pub(super) fn parse(tokens: Vec<Token<'_>>, capability: u32) -> Result<Module<'_>> {
     let mut parser = Parser { tokens, at: 0 };
-    let mut module = Module::default();
-    module.target = parser.header(capability)?;
+    let mut module = Module { target: parser.header(capability)?, ..Module::default() };
     while !parser.peek().is_empty() {
         match parser.peek() {
             ".visible" | ".extern" | ".weak" => parser.at += 1,
