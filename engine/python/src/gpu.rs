@@ -39,7 +39,18 @@ impl GpuArray {
     /// Waits for the elements, and copies them to the host.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         let copy = py.detach(|| self.0.to_cpu()?.widened()).or_raise(py)?;
-        Arrays::get(py)?.output(value::export(py, copy)?)
+        let array = Arrays::get(py)?.output(value::export(py, copy)?)?;
+        // Memory from outside the engine's pool is exported as read-only.
+        array.call_method0("copy")
+    }
+
+    /// It never changes, so it serves as its own copy.
+    fn __copy__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __deepcopy__<'py>(this: Bound<'py, Self>, _memo: Object<'py>) -> Bound<'py, Self> {
+        this
     }
 
     #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
@@ -55,7 +66,9 @@ impl GpuArray {
             return Err(PyBufferError::new_err("it is read-only, which takes DLPack 1.0 or later"));
         }
         if copy == Some(true) || dl_device.is_some_and(|it| it != self.__dlpack_device__()) {
-            return Err(PyBufferError::new_err("it is only shared; `numpy()` gives a copy"));
+            return Err(PyBufferError::new_err(
+                "it is only shared on its own GPU; call `numpy()` for a copy on the host",
+            ));
         }
         // By the protocol, `None` is the default stream and -1 asks for no wait.
         let stream = usize::try_from(stream.unwrap_or(1)).ok();

@@ -34,6 +34,8 @@ def test_an_output_stays_on_the_gpu_and_serves_any_run() -> None:
     program(f"""{KEPT}
     assert (type(y), y.shape, y.dtype, y.device) == (opweave.GpuArray, (1, 3), "f32", "cuda:0")
     assert y.numpy().tolist() == [[-1, -2, -3]]
+    import copy
+    assert y.numpy().flags.writeable and copy.deepcopy([y])[0] is y
     assert kept.run(dict(x=y))["y"].numpy().tolist() == [[1, 2, 3]]
     assert predictor(unary("Abs")).run(dict(x=y))["y"].tolist() == [[1, 2, 3]]
     with pytest.raises(TypeError, match="call `numpy"):

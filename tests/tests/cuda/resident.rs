@@ -86,7 +86,8 @@ fn a_tensor_on_the_gpu_serves_any_predictor_and_outlives_its_engine() {
 fn outputs_that_cannot_stay_are_named() {
     threaded(|engine| {
         let error = keeping(engine, negation(), &["z*"]).unwrap_err();
-        assert_eq!(error.message(), "`device_outputs` names `z*`, but the graph's outputs are `y`");
+        let expected = "`device_outputs` names `z*`, but the graph's outputs are `y`; a final `*` stands for any ending";
+        assert_eq!(error.message(), expected);
         let error = keeping(engine, single("Cast", |it| it.attr("to", 8)), &["*"]).unwrap_err();
         assert_eq!(error.message(), "output `y` is string, which cannot be on a GPU");
     });

@@ -99,7 +99,7 @@ class Predictor:
         if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
             raise TypeError("plugins must be a list of paths, (path, options) pairs or Plugins")
         for name, names in ("outputs", outputs), ("device_outputs", device_outputs):
-            if isinstance(names, str):
+            if isinstance(names, str) or not isinstance(names, Iterable | None):
                 raise TypeError(f"{name} must be a list of names")
         if isinstance(graph, Graph):
             graph, plugins = copy.copy(graph), [*plugins, *graph._operators]
@@ -114,7 +114,7 @@ class Predictor:
         libraries = [it for it in understood if isinstance(it, Plugin)]
         self._operators = _distinct([it for it in understood if isinstance(it, Definition)])
         self._only_outputs = None if outputs is None else list(outputs)
-        self._device_outputs = list(device_outputs)
+        self._device_outputs = list(device_outputs or ())
         self._replaceable = frozenset(absolute(it.path) for it in libraries if it.replaceable)
         self._isolated = {absolute(plugin.path): plugin.isolated for plugin in libraries}
         self._recipe = _Recipe(

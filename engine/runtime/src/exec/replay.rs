@@ -71,6 +71,10 @@ impl Run {
                 let recorded = self.record(number, gpu, span, (&inputs, &feeds), context);
                 // A run that is stopped says nothing about the next.
                 self.check_is_wanted(context).ok()?;
+                let steps = span.recorded.len();
+                _ = recorded
+                    .as_ref()
+                    .inspect(|_| tracing::debug!("{steps} steps were recorded as a CUDA graph"));
                 let refused = |error: &Error| tracing::debug!("nothing was recorded: {error}");
                 span.keep(signature, recorded.inspect_err(refused).ok())?
             }

@@ -45,7 +45,7 @@ pub(super) fn output_devices(flat: &Flat, settings: &PredictorSettings) -> Resul
     for pattern in settings.device_outputs.iter() {
         ensure!(
             names().any(|name| matches(pattern, name)),
-            "`device_outputs` names `{pattern}`, but the graph's outputs are {}",
+            "`device_outputs` names `{pattern}`, but the graph's outputs are {}; a final `*` stands for any ending",
             list(names())
         );
     }
@@ -130,8 +130,8 @@ pub(super) fn report(plan: &Plan, device: Device) {
         (steps.len() - kernels().count(), kernels().flat_map(|it| it.1).count());
     let others = kernels().filter(|(kernel, work)| kernel.gpu().is_none() && work.is_none());
     tracing::info!(
-        "{on_gpu} nodes run on the GPU, with {copies} copies, and {arithmetic} compute shapes or \
-         indices for it; others on the CPU: {}",
+        "nodes on the GPU: {on_gpu}; copies between devices: {copies}; nodes on the CPU for shapes, \
+         indices and other integers: {arithmetic}; other nodes on the CPU: {}",
         list(others.map(|(kernel, _)| &kernel.name))
     );
 }

@@ -54,7 +54,11 @@ pub(crate) struct Held(api::CUcontext);
 
 impl Context {
     pub(super) fn open(index: u16) -> Result<Self> {
+        static FIRST_PROCESS: OnceLock<u32> = OnceLock::new();
         api::load()?;
+        if *FIRST_PROCESS.get_or_init(std::process::id) != std::process::id() {
+            return Err(Error::new(ErrorKind::Device, "CUDA cannot be used after a fork"));
+        }
         let (mut version, mut count, mut number, mut primary) = (0, 0, 0, ptr::null_mut());
         // SAFETY: valid places.
         unsafe {
