@@ -83,13 +83,12 @@ impl Log for Printer {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         // Other libraries' records can quote a request, with its token.
         metadata.target().starts_with("opweave")
-            && (is_download(metadata)
+            && (is_notice(metadata)
                 || shown_level().is_none_or(|shown| describe(metadata.level()).0 <= shown))
     }
 
     fn log(&self, record: &Record<'_>) {
-        // A download takes long enough to deserve a line at the default level.
-        if is_download(record.metadata()) && shows_notices() {
+        if is_notice(record.metadata()) && shows_notices() {
             line(*record.args());
         } else if self.enabled(record.metadata()) {
             self.print(record.level(), record.args().to_string());
@@ -99,6 +98,8 @@ impl Log for Printer {
     fn flush(&self) {}
 }
 
-fn is_download(metadata: &Metadata<'_>) -> bool {
-    metadata.target() == "opweave::hub" && metadata.level() == Level::Info
+/// Whether it deserves a line at the default level, as a download or a server's reload does.
+fn is_notice(metadata: &Metadata<'_>) -> bool {
+    ["opweave::hub", "opweave::notice"].contains(&metadata.target())
+        && metadata.level() == Level::Info
 }

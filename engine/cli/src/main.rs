@@ -9,6 +9,8 @@ mod new;
 mod plugins;
 mod progress;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod show;
 mod summary;
 
@@ -37,6 +39,15 @@ struct Arguments {
 enum Command {
     /// Runs a pipeline or an ONNX model, once or over a data set
     Run(run::Arguments),
+    /// Serves graphs over REST and gRPC, by the Open Inference Protocol
+    #[cfg(feature = "serve")]
+    Serve(serve::Arguments),
+    /// Not in this build
+    #[cfg(not(feature = "serve"))]
+    Serve {
+        #[arg(allow_hyphen_values = true, hide = true)]
+        _arguments: Vec<std::ffi::OsString>,
+    },
     /// Measures a graph's latency and throughput, and where its time goes
     Bench(bench::Arguments),
     /// Shows a graph's inputs, outputs and operators, and what it needs that is missing
@@ -101,11 +112,21 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> Result<(), Failure> {
     let mut config = log::while_reading(Config::from_env)?;
-    if !matches!(command, Command::Run(_) | Command::Bench(_) | Command::Env { .. }) {
+    use Command::{Bench, Env, Run, Serve};
+    if !matches!(command, Run(_) | Serve { .. } | Bench(_) | Env { .. }) {
         config.profile = None; // or it would replace a run's trace
     }
     let text = match command {
         Command::Run(arguments) => run::run(config, &arguments)?,
+        #[cfg(feature = "serve")]
+        Command::Serve(arguments) => return serve::serve(config, arguments),
+        #[cfg(not(feature = "serve"))]
+        Command::Serve { .. } => {
+            return Err(Failure::usage(
+                "this build leaves the server out, to be quicker; install the whole command with \
+                 `cargo install --locked --path engine/cli`",
+            ));
+        }
         Command::Bench(arguments) => return bench::bench(config, &arguments),
         Command::Show(arguments) => show::show(config, &arguments)?,
         Command::New(arguments) => new::new(&arguments)?,

@@ -74,6 +74,23 @@ impl Plugins {
         self.0.iter().map(|(path, _)| path)
     }
 
+    /// Has each loaded from a copy, so that its file may change and be loaded again.
+    #[cfg(feature = "serve")]
+    pub(crate) fn make_replaceable(&mut self) {
+        for (path, how) in &mut self.0 {
+            // In a folder that is read-only, it cannot change, and no copy can be made.
+            let folder = std::path::absolute(path).unwrap_or_default().with_file_name("");
+            how.replaceable = rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok();
+        }
+    }
+
+    /// The value that each option has for its plugin.
+    #[cfg(feature = "serve")]
+    pub(crate) fn option_values(&self) -> impl Iterator<Item = String> {
+        let given = self.0.iter().flat_map(|(_, how)| &how.options).map(|(_, value)| value);
+        given.flat_map(|value| value.strip_prefix("env:").map_or(Ok(value.clone()), env::var))
+    }
+
     /// An engine with these plugins and those of `CUSTOM_OP_PATH`.
     pub(crate) fn engine(&self, config: Config) -> Result<Engine, Failure> {
         let engine = Engine::new(config)?;

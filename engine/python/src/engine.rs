@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::error::{self, OrRaise};
-use crate::predictor::Predictor;
+use crate::predictor::{Planned, Predictor};
 use crate::{operator, queue, wait};
 
 #[pyclass(frozen, module = "opweave._opweave")]
@@ -126,12 +126,13 @@ impl Engine {
         &self,
         py: Python<'_>,
         graph: PathBuf,
-        math_threads: Option<usize>,
+        sizes: (Option<usize>, usize),
         device: (Option<String>, Vec<String>),
         seed: u64,
         outputs: Option<Vec<String>>,
     ) -> PyResult<(Predictor, Vec<OsString>)> {
-        let ((device, device_outputs), mut options) = (device, PredictorOptions::default());
+        let ((math_threads, max_batch), (device, device_outputs)) = (sizes, device);
+        let mut options = PredictorOptions::default();
         (options.math_threads, options.seed, options.survives_fork) = (math_threads, seed, true);
         options.device = device.as_deref().map(str::parse).transpose().or_raise(py)?;
         options.device_outputs = device_outputs;
@@ -139,7 +140,7 @@ impl Engine {
         let plan = move || {
             let graph = outputs.into_iter().fold(Graph::load(graph)?, Graph::only_outputs);
             let files = graph.files().iter().map(OsString::from).collect();
-            engine.predictor_with(graph, &options).map(|planned| (planned, files))
+            Ok((Planned::new(engine.predictor_with(graph, &options)?, max_batch)?, files))
         };
         let (planned, files) = wait::for_job(py, plan)?.or_raise(py)?;
         Ok((Predictor::new(planned), files))
@@ -147,7 +148,8 @@ impl Engine {
 
     /// A predictor of the parent process, for this engine. `child` is the number of the fork.
     fn inherit(&self, py: Python<'_>, predictor: &Predictor, child: u64) -> PyResult<Predictor> {
-        py.detach(|| predictor.planned.after_fork(&self.0, child)).or_raise(py).map(Predictor::new)
+        let inherit = || predictor.planned.like(predictor.planned.after_fork(&self.0, child)?);
+        py.detach(inherit).or_raise(py).map(Predictor::new)
     }
 
     fn check_device(&self, py: Python<'_>, device: Option<&str>) -> PyResult<()> {

@@ -11,8 +11,10 @@ use crate::bell::{Bell, Event};
 use crate::error::OrRaise;
 use crate::predictor::export_outputs;
 
+pub(crate) type Pending = Pin<Box<dyn Future<Output = opweave::Result<opweave::Tensors>> + Send>>;
+
 #[pyclass(frozen, module = "opweave._opweave")]
-pub(crate) struct PendingRun(Mutex<Option<opweave::PendingRun>>);
+pub(crate) struct PendingRun(Mutex<Option<Pending>>);
 
 #[pymethods]
 impl PendingRun {
@@ -26,7 +28,7 @@ impl PendingRun {
         let waker = Waker::from(Arc::new(Ringer(bell, number)));
         let polled = py.detach(|| {
             let mut run = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            run.as_mut().map(|run| Pin::new(run).poll(&mut Context::from_waker(&waker)))
+            run.as_mut().map(|run| run.as_mut().poll(&mut Context::from_waker(&waker)))
         });
         match polled {
             Some(Poll::Ready(outcome)) => export_outputs(py, outcome.or_raise(py)?).map(Some),
@@ -40,8 +42,8 @@ impl PendingRun {
     }
 }
 
-impl From<opweave::PendingRun> for PendingRun {
-    fn from(run: opweave::PendingRun) -> Self {
+impl From<Pending> for PendingRun {
+    fn from(run: Pending) -> Self {
         Self(Mutex::new(Some(run)))
     }
 }

@@ -6,18 +6,21 @@
 //! cannot block, and one with inputs as large was quick.
 
 use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::process;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use opweave::{DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo};
+use opweave::{
+    BatchOptions, Batcher, DType, Dim, Priority, RunOptions, Tensor, Tensors, ValueInfo,
+};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 
 use crate::arrays::Arrays;
 use crate::error::{OrRaise, invalid};
-use crate::pending::PendingRun;
+use crate::pending::{Pending, PendingRun};
 use crate::value::{self, Loan};
 use crate::{kernel, wait};
 
@@ -37,9 +40,56 @@ enum Size {
     Named(String),
 }
 
+/// A predictor, which may be behind a batcher of so many rows.
+pub(crate) enum Planned {
+    Plain(opweave::Predictor),
+    Batched(Batcher, usize),
+}
+
+impl Planned {
+    pub(crate) fn new(predictor: opweave::Predictor, max_batch: usize) -> opweave::Result<Self> {
+        let mut options = BatchOptions::default();
+        options.max_batch = max_batch;
+        Ok(match max_batch {
+            1 => Self::Plain(predictor),
+            _ => Self::Batched(Batcher::new(predictor, &options)?, max_batch),
+        })
+    }
+
+    /// Another predictor of the same graph, which is batched as this is.
+    pub(crate) fn like(&self, other: opweave::Predictor) -> opweave::Result<Self> {
+        Self::new(other, if let Self::Batched(_, max_batch) = *self { max_batch } else { 1 })
+    }
+
+    fn run_with(&self, inputs: Inputs, options: &RunOptions) -> opweave::Result<Tensors> {
+        match self {
+            Self::Plain(predictor) => predictor.run_with(inputs, options),
+            Self::Batched(batcher, _) => batcher.run_async(inputs, options).wait(),
+        }
+    }
+
+    fn run_async(&self, inputs: Inputs, options: &RunOptions) -> Pending {
+        match self {
+            Self::Plain(predictor) => Box::pin(predictor.run_async(inputs, options)),
+            Self::Batched(batcher, _) => Box::pin(batcher.run_async(inputs, options)),
+        }
+    }
+}
+
+impl Deref for Planned {
+    type Target = opweave::Predictor;
+
+    fn deref(&self) -> &opweave::Predictor {
+        match self {
+            Self::Plain(predictor) => predictor,
+            Self::Batched(batcher, _) => batcher.predictor(),
+        }
+    }
+}
+
 #[pyclass(frozen, module = "opweave._opweave")]
 pub(crate) struct Predictor {
-    pub(crate) planned: ManuallyDrop<opweave::Predictor>,
+    pub(crate) planned: ManuallyDrop<Planned>,
     process: u32,
     never_waits: bool,
     /// Runs with fewer bytes of input than this are expected to be quick.
@@ -61,8 +111,8 @@ impl Predictor {
         Ok([input.dtype()].iter().chain(input.item_types()).map(|dtype| dtype.name()).collect())
     }
 
-    fn clone(&self) -> Self {
-        Self::new(opweave::Predictor::clone(&self.planned))
+    fn clone(&self, py: Python<'_>) -> PyResult<Self> {
+        self.planned.like(opweave::Predictor::clone(&self.planned)).or_raise(py).map(Self::new)
     }
 
     /// Unless the values `are_prepared`, it does nothing and returns `None` if one needs to be.
@@ -109,8 +159,10 @@ pub(crate) fn export_outputs(py: Python<'_>, tensors: Tensors) -> PyResult<Bound
 }
 
 impl Predictor {
-    pub(crate) fn new(planned: opweave::Predictor) -> Self {
-        let (never_waits, process) = (planned.never_waits(), process::id());
+    pub(crate) fn new(planned: Planned) -> Self {
+        // A batched run waits for others.
+        let never_waits = matches!(&planned, Planned::Plain(it) if it.never_waits());
+        let process = process::id();
         Self { planned: ManuallyDrop::new(planned), process, never_waits, quick_below: 0.into() }
     }
 

@@ -70,7 +70,10 @@ mod trace;
 
 #[doc(hidden)]
 pub use api::hosted;
-pub use api::{Engine, Predictor, PredictorOptions, Reader, RunOptions};
+pub use api::{
+    BatchOptions, BatchStats, Batcher, Engine, PendingAnswer, Predictor, PredictorOptions, Reader,
+    RunOptions,
+};
 pub use base::{
     Config, Device, EngineType, Error, ErrorKind, Isolation, LogLevel, Result, Setting,
 };

@@ -71,7 +71,7 @@ class Engine:
     def predictor(
         self,
         graph: str,
-        math_threads: int | None,
+        math_threads_and_max_batch: tuple[int | None, int],
         device_and_its_outputs: tuple[str | None, list[str]],
         seed: int,
         outputs: list[str] | None,

@@ -68,6 +68,7 @@ class Predictor:
     _operators: Sequence[Callable[..., Any]] = ()
     _only_outputs: list[str] | None = None
     _device_outputs: Sequence[str] = ()
+    _max_batch = 1
     # In a pickle: those of the files that it was made from.
     _digests: list[str] | None = None
 
@@ -80,6 +81,7 @@ class Predictor:
         math_threads: int | None = None,
         device: str | None = None,
         device_outputs: Iterable[str] = (),
+        max_batch: int = 1,
         seed: int = 0,
     ) -> None:
         """Reads and plans a graph.
@@ -94,6 +96,8 @@ class Predictor:
             device: `"cpu"`, `"cuda"` or `"cuda:N"`, in place of `OPWEAVE_DEVICE`.
             device_outputs: The outputs that stay on a GPU, as `GpuArray`s. A name that ends in `*`
                 stands for all that start so.
+            max_batch: Joins concurrent runs along their first axis, into batches of up to so many
+                rows. The graph's rows must be independent.
             seed: What the seeds that operators see are derived from.
         """
         if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
@@ -101,6 +105,10 @@ class Predictor:
         for name, names in ("outputs", outputs), ("device_outputs", device_outputs):
             if isinstance(names, str) or not isinstance(names, Iterable | None):
                 raise TypeError(f"{name} must be a list of names")
+        if not isinstance(max_batch, int) or not 0 < max_batch < 1 << 32:
+            why = f"max_batch must be a number of rows from 1 up, not {max_batch!r}"
+            raise _opweave.error("invalid_input", why)
+        self._max_batch = max_batch
         if isinstance(graph, Graph):
             graph, plugins = copy.copy(graph), [*plugins, *graph._operators]
         elif isinstance(graph, str | os.PathLike):
@@ -244,7 +252,7 @@ class Predictor:
         engine, recipe = _engine.get(), self._recipe
         self._load_plugins()
         device = recipe["device"], list(self._device_outputs)
-        how = recipe["math_threads"], device, recipe["seed"], self._only_outputs
+        how = (recipe["math_threads"], self._max_batch), device, recipe["seed"], self._only_outputs
         with self._own_operators():
             if isinstance(graph := recipe["graph"], Graph):
                 native, paths = _plan_graph(graph, lambda path: engine.predictor(path, *how))

@@ -1,5 +1,6 @@
 //! What an embedder holds: the engine, its predictors and readers.
 
+mod batcher;
 mod call;
 mod describe;
 mod draw;
@@ -11,6 +12,7 @@ mod predictor;
 pub(crate) mod reader;
 mod stream;
 
+pub use self::batcher::{BatchOptions, BatchStats, Batcher, PendingAnswer};
 pub use self::engine::Engine;
 pub use self::predictor::{Predictor, PredictorOptions, RunOptions};
 pub use self::reader::Reader;

@@ -1,8 +1,9 @@
 //! Predictors: planned graphs that can be run and cloned from any thread.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::inputs::{self, OptionalInputs};
 use super::stream::Stream;
@@ -16,6 +17,9 @@ use crate::plan::{Plan, PlanOptions};
 use crate::tensor::{Tensor, Tensors};
 use crate::trace::Meter;
 use opweave_scheduler::Priority;
+
+/// How long a health check waits for a worker process to start again.
+const RESTART_TIME: Duration = Duration::from_secs(1);
 
 /// How a predictor is made.
 #[derive(Clone, Debug, Default)]
@@ -207,8 +211,18 @@ impl Predictor {
     fn prepare<N: AsRef<str>>(
         &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
-        &RunOptions { deadline, priority, or_refuse }: &RunOptions,
+        options: &RunOptions,
     ) -> Result<Arc<Run>> {
+        let (plan, inputs) = self.arrange(inputs)?;
+        Ok(self.new_run(plan, inputs, options))
+    }
+
+    /// Checks a run's inputs, and returns the plan for them with them in its order.
+    #[inline]
+    pub(super) fn arrange<N: AsRef<str>>(
+        &self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Result<(Arc<Plan>, Vec<Tensor>)> {
         let (required, optional) = (self.inputs().len(), self.optional_inputs().len());
         let mut given = vec![None; required + optional];
         for (name, tensor) in inputs {
@@ -229,11 +243,31 @@ impl Predictor {
         if !inputs.iter().all(Tensor::is_on_host) {
             inputs::bring_home(&plan, &mut inputs, &self.settings.resources.host)?;
         }
+        Ok((plan, inputs))
+    }
+
+    #[inline]
+    pub(super) fn new_run(
+        &self,
+        plan: Arc<Plan>,
+        inputs: Vec<Tensor>,
+        &RunOptions { deadline, priority, or_refuse }: &RunOptions,
+    ) -> Arc<Run> {
         // The first run for the seed 0 has the seed 0.
         let seed = derive_seed(self.seed, self.runs.fetch_add(1, Relaxed)) ^ derive_seed(0, 0);
         let (predictor, settings) =
             (self.settings.clone(), RunSettings { priority, deadline, seed });
-        Ok(Run::new(plan, self.states.clone(), predictor, settings, or_refuse, inputs))
+        Run::new(plan, self.states.clone(), predictor, settings, or_refuse, inputs)
+    }
+
+    /// Fails if one of its GPUs has, or one of its plugins' workers does not start soon.
+    pub(super) fn check_health(&self) -> Result<()> {
+        let (steps, since) = (self.plan.all_steps(), Instant::now());
+        let kernels = || steps.iter().filter_map(|step| step.kernel());
+        let devices: HashSet<_> = kernels().map(|kernel| kernel.device()).collect();
+        devices.into_iter().try_for_each(|device| self.engine.check_device(device))?;
+        let mut workers = kernels().filter_map(|it| it.operator.plugin.supervisor.as_ref());
+        workers.try_for_each(|worker| worker.revive(&|| since.elapsed() > RESTART_TIME))
     }
 
     /// The inputs that a run may leave out, because the model has an initializer for each.

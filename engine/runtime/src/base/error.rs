@@ -63,6 +63,11 @@ impl Error {
         self.kind() == ErrorKind::Deadline && self.message() == LATE
     }
 
+    /// Whether it says that the predictor's ordered state is of no further use.
+    pub(crate) fn has_lost_state(&self) -> bool {
+        self.kind() != ErrorKind::InvalidInput && self.message().contains("; clone the predictor")
+    }
+
     /// For a call that has taken longer than `CUSTOM_OP_TIMEOUT_MS`.
     pub(crate) fn timed_out(timeout: Duration) -> Self {
         let why = format!("it ran past CUSTOM_OP_TIMEOUT_MS ({} ms)", timeout.as_millis());

@@ -30,8 +30,8 @@ pub(crate) use self::ordered::OrderedStates;
 pub use self::pending::{Canceller, PendingRun};
 use crate::base::{Error, ErrorKind, Result, Timer, log_safely};
 use crate::operator::host::{PredictorSettings, RunSettings, Stopper};
-use crate::plan::{BRIEF_ELEMENTS, Plan, Source, ValueId};
-use crate::tensor::{DType, Tensor, Tensors};
+use crate::plan::{Plan, Source, ValueId};
+use crate::tensor::{Tensor, Tensors};
 
 const NOT_RUNNING: usize = usize::MAX;
 
@@ -91,12 +91,7 @@ impl Run {
             (predictor.resources.gpus.take_streams(plan.streams), Ending::default());
         let watched = if settings.deadline.is_some() { plan.segments.len() } else { 0 };
         let (running, turns) = ((0..watched).map(|_| NOT_RUNNING.into()).collect(), 0.into());
-        let is_small = |input: &Tensor| {
-            input.len() <= BRIEF_ELEMENTS
-                && input.dtype() != DType::String
-                && !input.dtype().is_container()
-        };
-        let is_brief = watched > 0 && plan.is_brief && inputs.iter().all(is_small);
+        let is_brief = watched > 0 && plan.is_brief_for(&inputs);
         let run = Self {
             is_brief,
             plan,

@@ -21,6 +21,7 @@ mod streams;
 mod stretch;
 mod usage;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use opweave_abi as abi;
@@ -40,12 +41,12 @@ use crate::base::{Origin, Result};
 use crate::device::Gpu;
 use crate::graph::{Graph, Input, ValueInfo};
 use crate::operator::host::{Kernel, Known, PredictorSettings, States};
-use crate::tensor::Tensor;
 use crate::tensor::memory::Reservation;
+use crate::tensor::{DType, Tensor};
 
 /// The most steps of a [brief](Plan::is_brief) run, and the most elements of its inputs and constants.
 const BRIEF_STEPS: usize = 64;
-pub(crate) const BRIEF_ELEMENTS: usize = 4096;
+const BRIEF_ELEMENTS: usize = 4096;
 
 /// A value's number: first in the flat graph, then as a slot of a run.
 pub(crate) type ValueId = usize;
@@ -109,7 +110,7 @@ pub(crate) struct Plan {
     waits: bool,
     may_block: bool,
     /// Whether it is a few predictable built-in steps on small constants, so that small inputs rarely take long.
-    pub(crate) is_brief: bool,
+    is_brief: bool,
     /// Whether any call in it has a time-out that its run must watch.
     pub(crate) has_timed_calls: bool,
     /// Counts the weights, its subgraphs' too, against the memory limit.
@@ -345,6 +346,34 @@ impl Plan {
             && plan.steps.len() <= BRIEF_STEPS
             && plan.steps.iter().all(is_brief);
         plan
+    }
+
+    /// Whether a run on these inputs is likely to end sooner than another thread would wake.
+    pub(crate) fn is_brief_for(&self, inputs: &[Tensor]) -> bool {
+        let is_small = |input: &Tensor| {
+            input.len() <= BRIEF_ELEMENTS
+                && input.dtype() != DType::String
+                && !input.dtype().is_container()
+        };
+        self.is_brief && inputs.iter().all(is_small)
+    }
+
+    /// Whether an operator with effects may have been called in a run that failed in the node of this
+    /// name. Only what depends on that node has surely been skipped.
+    pub(crate) fn has_had_effects(&self, failed: Option<&str>) -> bool {
+        let has_effects = |it: &Step| it.kernel().is_some_and(|it| !it.operator.is_removable());
+        let is_failed = |it: &&Step| it.kernel().is_some_and(|it| Some(it.name.as_str()) == failed);
+        let mut missing = HashSet::<ValueId>::new();
+        let is_known = self.all_steps().into_iter().filter(is_failed).count() == 1;
+        self.steps.iter().any(|step| {
+            let is_missing = |it: &Source| matches!(it, Source::Slot(it) if missing.contains(it));
+            let is_skipped = step.inputs.iter().any(is_missing);
+            if is_skipped || is_known && is_failed(&step) {
+                missing.extend(&step.outputs);
+            }
+            let mut inner = step.flow().into_iter().flat_map(|flow| flow.plans());
+            !is_skipped && (has_effects(step) || inner.any(|plan| plan.has_had_effects(None)))
+        })
     }
 
     /// Its steps, and those of its subgraphs at any depth.

@@ -1,5 +1,6 @@
 //! Taking tensors apart along an axis, and stacking them along a new one, as loops do.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::memory::Pool;
@@ -16,6 +17,12 @@ impl Tensor {
             return self.view(index * len, &shape);
         }
         self.pick(&shape, len, (0..count).map(|at| at * self.shape[axis] + index), pool)
+    }
+
+    /// A copy of some positions of the first axis.
+    pub(crate) fn copy_rows(&self, rows: Range<usize>, pool: &Arc<Pool>) -> Result<Self> {
+        let shape = [&[rows.len()], &self.shape[1..]].concat();
+        self.pick(&shape, self.shape[1..].iter().product(), rows, pool)
     }
 
     /// Moves the first axis to another place, and may reverse it.

@@ -90,14 +90,28 @@ impl Tensor {
         let first = rows.clone().next().ok_or_else(|| Error::misuse("nothing to stack"))?;
         let mut shape = first.shape.clone();
         shape.insert(0, rows.len());
-        rows.clone().try_for_each(|row| row.expect(first.dtype))?;
-        if first.dtype == DType::String {
-            let strings = rows.flat_map(|row| row.strings().into_iter().flatten());
-            return Self::from_strings_in(&shape, strings, memory);
+        Self::concatenate(&shape, rows, memory)
+    }
+
+    /// Copies the elements of one or more tensors of one type, which fill `shape`, into new host memory.
+    pub(crate) fn concatenate<'t>(
+        shape: &[usize],
+        parts: impl Iterator<Item = &'t Self> + Clone,
+        memory: impl FnOnce(usize) -> Result<Storage>,
+    ) -> Result<Self> {
+        let dtype = parts.clone().next().ok_or_else(|| Error::misuse("nothing to join"))?.dtype;
+        parts.clone().try_for_each(|part| part.expect(dtype))?;
+        check_count(shape, parts.clone().map(Self::len).sum())?;
+        if dtype == DType::String {
+            let strings = parts.flat_map(|part| part.strings().into_iter().flatten());
+            return Self::from_strings_in(shape, strings, memory);
         }
-        Self::filled(first.dtype, &shape, 0, memory, |raw| {
-            let places = raw.chunks_mut((first.len() * first.dtype.size()).max(1));
-            places.zip(rows.flat_map(Self::raw)).for_each(|(to, from)| to.copy_from_slice(from));
+        Self::filled(dtype, shape, 0, memory, |raw| {
+            parts.flat_map(Self::raw).fold(raw, |rest, from| {
+                let (to, rest) = rest.split_at_mut(from.len());
+                to.copy_from_slice(from);
+                rest
+            });
         })
     }
 

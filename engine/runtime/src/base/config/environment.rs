@@ -9,6 +9,9 @@ use super::table::{LIMITS, PATH, PROFILE, PYTHON, Row, TABLE, WORKER};
 use super::{Config, EngineType, Isolation, LogLevel};
 use crate::base::{Error, Result};
 
+/// The server reads this itself, since a secret has no place in a `Config`, which is shown.
+const TOKEN: &str = "OPWEAVE_TOKEN";
+
 impl Config {
     /// Reads the environment. A bad value is an error, and a near miss of a name is logged.
     pub fn from_env() -> Result<Self> {
@@ -55,7 +58,7 @@ impl Config {
             if let Some(row) = TABLE.iter().find(|row| row.name == name) {
                 config.set(row.name, value)?;
                 config.from_env.push((row.name, (row.show)(&config)));
-            } else if let Some(advice) = advice_on(&name) {
+            } else if let Some(advice) = advice_on(&name).filter(|_| name != TOKEN) {
                 tracing::warn!("{name} is not a setting of opweave{advice}");
             }
         }
@@ -142,6 +145,9 @@ fn advice_on(name: &str) -> Option<String> {
         TABLE.iter().filter(is_near).min_by_key(|row| strsim::levenshtein(&name, row.name));
     match nearest {
         Some(row) => Some(format!("; did you mean {}?", row.name)),
+        None if name != TOKEN && strsim::damerau_levenshtein(&name, TOKEN) <= 2 => {
+            Some(format!("; did you mean {TOKEN}?"))
+        }
         None => name.starts_with("OPWEAVE_").then(|| "; `opweave env` lists them".into()),
     }
 }

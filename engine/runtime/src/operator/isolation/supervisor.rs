@@ -126,6 +126,14 @@ impl Supervisor {
         }
     }
 
+    /// Starts the main worker again if it has ended, and fails unless it loads in time.
+    pub(crate) fn revive(&self, is_late: IsCancelled<'_>) -> Result<()> {
+        self.main(is_late).map(drop).map_err(|setback| match Error::from(setback) {
+            error if error.kind() != ErrorKind::Cancelled => error,
+            _ => Error::new(ErrorKind::Unavailable, "a plugin's worker process is still starting"),
+        })
+    }
+
     /// Makes an attempt that can be repeated, and if the worker is lost, another one alone.
     pub(super) fn attempt<T>(
         &self,
