@@ -84,7 +84,9 @@ def cases(sizes: Sizes) -> Iterator[Case]:
 
     def encoders(dtype: Float, name: str) -> Iterator[Case]:
         size, weights = sizes.encoder, gpu_models.encoder_weights(sizes.encoder, dtype)
-        model = Model(gpu_models.Encoder(size, weights).model(), lambda it: it.encoder(size, weights))
+        model = Model(
+            gpu_models.Encoder(size, weights).model(), lambda it: it.encoder(size, weights)
+        )
         for batch, target in ((1, 0.5), (sizes.batch, 1.0)):
             inputs = gpu_models.sentences(size, batch, sizes.length)
             yield Case(f"Encoder {batch}×{sizes.length} in {name}, ms", inputs, [model], target)

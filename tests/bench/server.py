@@ -99,7 +99,10 @@ def ask(port: int, path: str, body: str | None = None) -> Any:
 @contextmanager
 def serving(command: list[str], port: int, **settings: str) -> Iterator[None]:
     log = tempfile.TemporaryFile()  # noqa: SIM115 - closed below
-    with log, subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log) as server:
+    with (
+        log,
+        subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log) as server,
+    ):
         try:
             while True:
                 try:

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import triton_python_backend_utils as backend
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 
 class TritonPythonModel:
@@ -18,17 +18,16 @@ class TritonPythonModel:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = int(given["threads"])
         self.session = onnxruntime.InferenceSession(given["model"], options)
-        self.tokenizer = Tokenizer.from_file(given["tokenizer"]) if given["tokenizer"] else None
-        if self.tokenizer:
-            self.tokenizer.enable_truncation(256)
-            self.tokenizer.enable_padding()
+        path = given["tokenizer"]
+        self.tokenizer = Tokenizer.from_file(path).compile() if path else None
 
     def compute(self, rows: NDArray[Any]) -> NDArray[Any]:
         if not self.tokenizer:
             return np.asarray(self.session.run(None, {self.input: rows})[0])
-        encoded = self.tokenizer.encode_batch([text.decode() for text in rows.ravel()])
-        ids = np.array([it.ids for it in encoded])
-        mask = np.array([it.attention_mask for it in encoded])
+        texts = [text.decode() for text in rows.ravel()]
+        encoded = self.tokenizer.encode_batch(texts, padding=Padding(), truncation=Truncation(256))
+        ids = np.array([it.ids for it in encoded], np.int64)
+        mask = np.array([it.attention_mask for it in encoded], np.int64)
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         sums = (mask[:, None].astype(np.float32) @ self.session.run(None, inputs)[0])[:, 0]
         return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))

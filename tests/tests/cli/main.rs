@@ -9,6 +9,7 @@ mod new;
 mod profile;
 mod refusals;
 mod run;
+mod serve;
 mod show;
 
 use std::path::Path;

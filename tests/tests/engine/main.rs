@@ -1,5 +1,6 @@
 //! The engine through its Rust API.
 
+mod batching;
 mod bench;
 mod budget;
 mod caches;

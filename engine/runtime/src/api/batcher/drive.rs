@@ -150,17 +150,20 @@ impl Shared {
         !scheduler.is_inherited() && matches!(scheduler.enclosing_scope(), Ok(None))
     }
 
-    /// Also returns what ends the request at its deadline.
+    /// Also returns whether its start is left to its first poll. A brief run ends within the call that
+    /// starts it, so tasks of one thread would otherwise never share a batch.
     pub(super) fn submit<N: AsRef<str>>(
-        self: &Arc<Self>,
+        &self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         options: &RunOptions,
-    ) -> Result<(Arc<Request>, Option<Alarm>)> {
+    ) -> Result<(Arc<Request>, bool)> {
         let (plan, inputs) = self.predictor.arrange(inputs)?;
         let (rows, key) = self.rows.as_ref().and_then(|rows| rows.classify(&inputs)).unzip();
         let (rows, options, arrived) = (rows.unwrap_or(1), options.clone(), Instant::now());
-        let reply = Mutex::default();
-        let request = Arc::new(Request { plan, inputs, rows, key, options, arrived, reply });
+        let (length, reply) =
+            (self.rows.as_ref().map_or(0, |it| it.length(&inputs)), Mutex::default());
+        let request =
+            Arc::new(Request { plan, inputs, rows, key, length, options, arrived, reply });
         self.change(|State { queue, running, .. }| {
             let must_wait = running.len() + queue.len() >= self.concurrency;
             if let Some(newest) = running.last().filter(|_| must_wait && request.options.or_refuse)
@@ -170,14 +173,22 @@ impl Shared {
             queue.push(request.clone());
             Ok::<_, Error>(())
         })?;
-        self.drive(TURNS);
+        let is_put_off = key.is_some()
+            && !self.predictor.settings.resources.is_naive
+            && request.plan.is_brief_for(&request.inputs);
+        if !is_put_off {
+            self.drive(TURNS);
+        }
+        Ok((request, is_put_off))
+    }
+
+    /// What ends a request at its deadline, wherever it is then.
+    pub(super) fn alarm(&self, request: &Arc<Request>) -> Result<Option<Alarm>> {
         let deadline = request.options.deadline.and_then(|it| it.checked_add(HEAD_START));
-        let is_watched = !request.is_over() && !self.predictor.settings.resources.is_naive;
-        let late = Arc::downgrade(&request);
+        let late = Arc::downgrade(request);
         let ring = move || _ = late.upgrade().inspect(|it| it.answer(Err(Error::late())));
-        let timer = &self.predictor.engine().0.timer;
-        let alarm = deadline.filter(|_| is_watched).map(|at| timer.set(at, ring)).transpose();
-        alarm.inspect_err(|_| self.leave(&request)).map(|alarm| (request, alarm))
+        let deadline = deadline.filter(|_| !self.predictor.settings.resources.is_naive);
+        deadline.map(|at| self.predictor.engine().0.timer.set(at, ring)).transpose()
     }
 
     pub(super) fn poll(&self, request: &Request, waker: &Waker) -> Poll<Result<Tensors>> {

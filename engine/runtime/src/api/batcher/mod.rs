@@ -8,7 +8,7 @@ mod rows;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use self::drive::Shared;
@@ -105,8 +105,8 @@ impl Batcher {
         self.run_async(inputs, &RunOptions::default()).wait()
     }
 
-    /// As [`Predictor::run_async`], except that a few built-in nodes on small tensors are computed
-    /// before it returns. Inside an operator, the run nests and joins no batch.
+    /// As [`Predictor::run_async`], except that a few built-in nodes on small tensors are computed by
+    /// the thread that starts or polls the run. Inside an operator, the run nests and joins no batch.
     ///
     /// With [`or_refuse`](RunOptions::or_refuse), it fails as overloaded at once if the queue is full,
     /// or is so long that the run would be likely to miss its deadline.
@@ -119,7 +119,9 @@ impl Batcher {
             return PendingAnswer(Phase::Direct(self.predictor().run_async(inputs, options)));
         }
         PendingAnswer(match self.0.submit(inputs, options) {
-            Ok((request, _alarm)) => Phase::Queued { request, _alarm, shared: self.0.clone() },
+            Ok((request, yields)) => {
+                Phase::Queued { request, yields, alarm: None, shared: self.0.clone() }
+            }
             Err(error) => Phase::Failed(error),
         })
     }
@@ -150,7 +152,7 @@ impl fmt::Debug for Batcher {
 pub struct PendingAnswer(Phase);
 
 enum Phase {
-    Queued { request: Arc<Request>, _alarm: Option<Alarm>, shared: Arc<Shared> },
+    Queued { request: Arc<Request>, yields: bool, alarm: Option<Alarm>, shared: Arc<Shared> },
     Direct(PendingRun),
     Failed(Error),
 }
@@ -170,7 +172,23 @@ impl Future for PendingAnswer {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let result = match &mut self.0 {
-            Phase::Queued { request, shared, .. } => ready!(shared.poll(request, context.waker())),
+            // Other tasks that are ready get to queue their runs first.
+            Phase::Queued { yields: yields @ true, .. } => {
+                *yields = false;
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            Phase::Queued { request, alarm, shared, .. } => {
+                match shared.poll(request, context.waker()) {
+                    Poll::Ready(result) => result,
+                    Poll::Pending => {
+                        if alarm.is_none() {
+                            *alarm = shared.alarm(request)?;
+                        }
+                        return Poll::Pending;
+                    }
+                }
+            }
             Phase::Direct(run) => return Pin::new(run).poll(context),
             Phase::Failed(error) => return Poll::Ready(Err(error.clone())),
         };

@@ -79,11 +79,12 @@ impl Queue {
         }
         let first = self.requests.pop_front()?;
         let (key, priority) = (first.key, first.options.priority);
+        let lengths = first.length * 4 / 5..=first.length * 5 / 4;
         let mut room = key.map_or(0, |_| max_batch.saturating_sub(first.rows));
         let (mut members, mut at) = (vec![first], 0);
         let is_candidate = |it: &&Arc<Request>| it.options.priority == priority;
         while let Some(other) = self.requests.get(at).filter(is_candidate).filter(|_| room > 0) {
-            if other.key == key && other.rows <= room {
+            if other.key == key && other.rows <= room && lengths.contains(&other.length) {
                 room -= other.rows;
                 members.extend(self.requests.remove(at));
             } else {

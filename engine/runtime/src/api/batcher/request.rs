@@ -18,6 +18,8 @@ pub(super) struct Request {
     pub(super) rows: usize,
     /// Equal for requests that may share a batch. One without goes alone.
     pub(super) key: Option<u64>,
+    /// That of its longest text, as far as [it matters](super::rows::Rows::length).
+    pub(super) length: usize,
     pub(super) options: RunOptions,
     pub(super) arrived: Instant,
     pub(super) reply: Mutex<Reply>,

@@ -6,15 +6,19 @@ use std::sync::Arc;
 
 use super::request::Request;
 use crate::api::Predictor;
-use crate::base::{Error, Result, ensure};
+use crate::base::{Device, Error, Result, ensure};
 use crate::graph::{Dim, Input};
 use crate::tensor::memory::Pool;
 use crate::tensor::{DType, Tensor, Tensors};
+
+/// Shorter texts cost little, and longer strings are cut off or are no texts.
+const LENGTHS: (usize, usize) = (16, 4096);
 
 pub(super) struct Rows {
     /// For each input: whether it has the rows. The others must be equal throughout a batch.
     is_joined: Vec<bool>,
     hasher: RandomState,
+    is_on_cpu: bool,
 }
 
 /// The name of a first axis. Some exporters make up a new one for each size that they do not know.
@@ -54,7 +58,8 @@ impl Rows {
         };
         let is_joined: Vec<_> = inputs.iter().map(has_rows).collect();
         ensure!(is_joined.contains(&true), "no input has a first axis of open size");
-        Ok(Self { is_joined, hasher: RandomState::new() })
+        let is_on_cpu = predictor.settings.device == Device::Cpu;
+        Ok(Self { is_joined, hasher: RandomState::new(), is_on_cpu })
     }
 
     /// How many rows a run has, and a hash of all that its batch must share. `None` if it cannot join one.
@@ -76,6 +81,14 @@ impl Rows {
             }
         }
         Some((rows?, hasher.finish()))
+    }
+
+    /// The length of a run's longest text. A tokenizer pads a batch to its longest, which on a CPU
+    /// costs more than a larger batch gains. So only texts of about one length share a batch there.
+    pub(super) fn length(&self, inputs: &[Tensor]) -> usize {
+        let joined = inputs.iter().zip(&self.is_joined).filter(|it| *it.1 && self.is_on_cpu);
+        let texts = joined.filter(|it| it.0.dtype() == DType::String).flat_map(|it| it.0.strings());
+        texts.flatten().map(<[u8]>::len).max().unwrap_or(0).clamp(LENGTHS.0, LENGTHS.1)
     }
 
     /// The inputs of a batch, whose members have the same key.
