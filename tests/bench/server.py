@@ -1,6 +1,6 @@
 """Drives `opweave serve` and Triton with wrk, in alternating rounds, and prints the ratios.
 
-It needs wrk, `unshare` and `ip`. It runs both servers in a network namespace that has only loopback.
+It needs wrk, `unshare` and `ip`. Both servers run in a network namespace that has only loopback.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The model that server.py gives to Triton's Python backend: ONNX Runtime, on a whole batch at once."""
+"""The model that server.py gives to Triton's Python backend: ONNX Runtime, on a whole batch."""
 
 import json
 from typing import Any

@@ -124,8 +124,10 @@ def test_it_describes_itself(address, triton):
         assert "binary_tensor_data" in client.get_server_metadata(**how)["extensions"]
         (index,) = client.get_model_metadata("pick", **how)["inputs"]
         assert (index["name"], index["datatype"], int(*index["shape"])) == ("index", "INT64", -1)
-        config = client.get_model_config("echo", **how)
-        assert (config["config"] if is_grpc else config)["max_batch_size"] == 8
+        for name, expected in ("echo", (8, 2)), ("pick", (0, -1)):
+            config = client.get_model_config(name, **how)
+            config = config["config"] if is_grpc else config
+            assert (config.get("max_batch_size", 0), int(*config["input"][0]["dims"])) == expected
         index = client.get_model_repository_index(**how)
         assert [it["state"] for it in (index["models"] if is_grpc else index)] == ["READY"] * 3
         with pytest.raises(InferenceServerException, match='there is no model "other"'):

@@ -125,7 +125,8 @@ fn type_name<S: Serializer>(number: &i32, serializer: S) -> Result<S::Ok, S::Err
 pub(crate) fn config(served: &Model) -> ModelConfig {
     let ModelMetadata { name, platform, inputs, outputs, .. } = model(served);
     // A size of batch says that every tensor has the batch's axis, which `dims` then leaves out.
-    let has_rows = |it: &TensorMetadata| it.shape.first() == Some(&-1);
+    // Clients cannot cope with `dims` that are empty.
+    let has_rows = |it: &TensorMetadata| matches!(it.shape[..], [-1, _, ..]);
     let is_batched = served.max_batch > 1 && inputs.iter().chain(&outputs).all(has_rows);
     let port = |TensorMetadata { name, datatype, shape }| OutputConfig {
         name,

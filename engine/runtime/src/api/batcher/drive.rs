@@ -350,7 +350,7 @@ impl Shared {
             // One that fails at once says nothing of the pace, but one that runs out of time does.
             if answers.as_ref().err().is_none_or(|error| error.node().is_some() && error.is_late())
             {
-                queue.learn(time, members.len());
+                queue.learn(batch.began, time, members);
             }
             if is_split {
                 let halves = members.chunks(members.len().div_ceil(2));

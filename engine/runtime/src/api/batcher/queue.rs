@@ -10,12 +10,15 @@ use crate::base::{Error, ErrorKind, Result};
 
 /// How much the latest batch counts in the averages.
 const WEIGHT: f64 = 0.125;
-/// A run is admitted if it would keep its deadline even at this many times the expected wait.
-const MARGIN: f64 = 2.0;
+/// A run is admitted if it would keep its deadline even at a multiple of the expected wait. These are
+/// the least and the most, since waits vary more with some graphs and clients than with others.
+const MARGIN: (f64, f64) = (2.0, 8.0);
+/// A run that takes this much of its time raises the multiple by the first factor. Every other batch
+/// lowers it by the second.
+const CLOSE_CALL: (f64, [f64; 2]) = (0.7, [1.2, 0.9995]);
 
 pub(super) type Members = Vec<Arc<Request>>;
 
-#[derive(Default)]
 pub(super) struct Queue {
     /// By priority, and then by arrival.
     requests: VecDeque<Arc<Request>>,
@@ -23,6 +26,13 @@ pub(super) struct Queue {
     retries: VecDeque<Members>,
     /// The recent averages of a batch's seconds and of its runs.
     pace: Option<(f64, f64)>,
+    margin: f64,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self { requests: VecDeque::new(), retries: VecDeque::new(), pace: None, margin: MARGIN.0 }
+    }
 }
 
 impl Queue {
@@ -47,7 +57,7 @@ impl Queue {
         let batch = usual.max(request.arrived.saturating_duration_since(since).as_secs_f64());
         let wait = batch * (1.0 + self.place_of(request) as f64 / runs) / running as f64;
         let left = deadline.saturating_duration_since(request.arrived).as_secs_f64();
-        if MARGIN * wait + batch > left {
+        if self.margin * wait + batch > left {
             return refuse(format!(
                 "the queue is too long: the run would end in about {:.1} ms, and its deadline is in {:.1} ms",
                 (wait + batch) * 1e3,
@@ -94,9 +104,17 @@ impl Queue {
         Some(members)
     }
 
-    /// Notes how long a batch of so many runs has held its place.
-    pub(super) fn learn(&mut self, time: Duration, runs: usize) {
-        let latest = (time.as_secs_f64(), runs as f64);
+    /// Notes how long a batch has held its place.
+    pub(super) fn learn(&mut self, began: Instant, time: Duration, members: &Members) {
+        let was_close = |it: &Arc<Request>| {
+            let allowed = it.options.deadline.map(|at| at.saturating_duration_since(it.arrived));
+            let waited = began.saturating_duration_since(it.arrived);
+            // A deadline that is too near for the run itself says nothing of the queue.
+            allowed.is_some_and(|all| waited > all / 4 && waited + time > all.mul_f64(CLOSE_CALL.0))
+        };
+        let factor = CLOSE_CALL.1[usize::from(!members.iter().any(was_close))];
+        self.margin = (self.margin * factor).clamp(MARGIN.0, MARGIN.1);
+        let latest = (time.as_secs_f64(), members.len() as f64);
         let (seconds, runs) = self.pace.get_or_insert(latest);
         *seconds += WEIGHT * (latest.0 - *seconds);
         *runs += WEIGHT * (latest.1 - *runs);
