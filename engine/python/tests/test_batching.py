@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,3 +75,34 @@ def test_a_bad_size_is_refused(max_batch: int) -> None:
 def test_a_graph_without_rows_is_refused() -> None:
     with fails("invalid_input", "no rows to divide"):
         predictor(PICK.replace('"batch"', "1"), max_batch=2)
+
+
+def test_a_caller_that_leaves_may_refill_an_input_that_its_batch_shares() -> None:
+    sizes, turns = queue.SimpleQueue(), threading.Semaphore(0)
+
+    @opweave.operator("batching", pure=True)
+    def hold(x: NDArray[np.float32]) -> NDArray[np.float32]:
+        sizes.put(len(x))
+        assert turns.acquire(timeout=PATIENCE)
+        return x
+
+    graph = opweave.Graph()
+    held = graph.node("held", hold, [graph.input("x", "f32", ["batch"])])
+    graph.output(graph.node("y", "Mul", [held, graph.input("w", "f32", [1])]))
+    batched = opweave.Predictor(graph, max_batch=1000)
+
+    async def leave() -> list:
+        weights = np.full((200, 1), 2, "f4")
+        tasks = [asyncio.create_task(batched.run_async({"x": [3], "w": it})) for it in weights]
+        await asyncio.sleep(0)
+        turns.release()
+        while sizes.get() == 1:
+            pass
+        for task in tasks[:-1]:
+            task.cancel()
+        await asyncio.wait(tasks[:-1])
+        weights[:-1] = 1000
+        turns.release(200)
+        return (await tasks[-1])["y"].tolist()
+
+    assert asyncio.run(leave()) == [6]

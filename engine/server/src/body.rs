@@ -62,7 +62,8 @@ impl Charge {
             .map_err(|_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, why))
     }
 
-    /// Has it cover a response until that has been sent. The work is done, so it may overdraw.
+    /// Has it cover a response until that has been sent. It has already grown to the size of the
+    /// outputs, and overdraws by what their encoding adds.
     pub(crate) fn cover(mut self, response: Vec<u8>) -> Bytes {
         struct Charged(Vec<u8>, #[expect(dead_code, reason = "it is only dropped")] Charge);
         impl AsRef<[u8]> for Charged {

@@ -1,8 +1,10 @@
 //! Accepting connections, and closing those that are idle or no longer wanted.
 
 use std::convert::Infallible;
-use std::pin::pin;
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper::body::Incoming;
@@ -12,6 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto::Builder;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -66,6 +69,8 @@ struct Activity {
     requests: usize,
     /// When the last request ended, or the connection began.
     since: Instant,
+    /// When the client last took a good part of a response.
+    sent: Instant,
     is_http_2: bool,
 }
 
@@ -79,9 +84,63 @@ impl Drop for Busy {
     }
 }
 
+/// A socket that is not idle while its client is reading a long response, for up to `limit`.
+struct Watched {
+    stream: TcpStream,
+    activity: Arc<Mutex<Activity>>,
+    limit: Duration,
+}
+
+impl AsyncRead for Watched {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Watched {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write_vectored(context, parts);
+        // Less could be the answers to a client's pings.
+        if let Poll::Ready(Ok(4096..)) = written {
+            let mut activity = self.activity.lock();
+            activity.sent = Instant::now().min(activity.since + self.limit);
+        }
+        written
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
 async fn serve(stream: TcpStream, service: Arc<Service>, crowded: Arc<Notify>) {
     _ = stream.set_nodelay(true);
-    let activity = Activity { requests: 0, since: Instant::now(), is_http_2: false };
+    let activity =
+        Activity { requests: 0, since: Instant::now(), sent: Instant::now(), is_http_2: false };
     let activity = Arc::new(Mutex::new(activity));
     let handler = service_fn(|request: Request<Incoming>| {
         let (busy, service, mut now) = (Busy(activity.clone()), service.clone(), activity.lock());
@@ -91,6 +150,8 @@ async fn serve(stream: TcpStream, service: Arc<Service>, crowded: Arc<Notify>) {
             Ok::<_, Infallible>(service.answer(request).await)
         }
     });
+    let stream =
+        Watched { stream, activity: activity.clone(), limit: service.options.idle_timeout };
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().max_buf_size(BUFFER_BYTES);
     builder.http2().max_header_list_size(BUFFER_BYTES as u32).max_concurrent_streams(MOST_STREAMS);
@@ -135,12 +196,12 @@ async fn unwanted(activity: &Mutex<Activity>, service: &Service, crowded: &Notif
 
 fn is_idle_for(time: Duration, activity: &Mutex<Activity>) -> bool {
     let activity = activity.lock();
-    activity.requests == 0 && activity.since.elapsed() >= time
+    activity.requests == 0 && activity.since.max(activity.sent).elapsed() >= time
 }
 
 async fn idle_for(time: Duration, activity: &Mutex<Activity>) {
     while !is_idle_for(time, activity) {
-        let Activity { requests, since, .. } = *activity.lock();
-        sleep_until(if requests > 0 { Instant::now() } else { since } + time).await;
+        let Activity { requests, since, sent, .. } = *activity.lock();
+        sleep_until(if requests > 0 { Instant::now() } else { since.max(sent) } + time).await;
     }
 }

@@ -1,7 +1,8 @@
 //! What is served: an engine and its graphs, which a reload replaces together.
 
+use std::io;
 use std::sync::Arc;
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
@@ -84,16 +85,16 @@ impl Deployment {
     }
 
     /// Frees it once its requests have ended. That waits for threads, so it gets one of its own.
-    pub(crate) fn retire(self: Arc<Self>) {
+    pub(crate) fn retire(self: Arc<Self>) -> io::Result<JoinHandle<()>> {
         let is_in_use = |it: &Arc<Self>| {
             Arc::strong_count(it) > 1 || it.models.iter().any(|it| Arc::strong_count(it) > 1)
         };
-        _ = thread::Builder::new().name("opweave-retire".into()).spawn(move || {
+        thread::Builder::new().name("opweave-retire".into()).spawn(move || {
             while is_in_use(&self) {
                 thread::sleep(Duration::from_millis(20));
             }
             self.shut_down();
-        });
+        })
     }
 
     pub(crate) fn shut_down(&self) {

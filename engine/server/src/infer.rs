@@ -48,6 +48,9 @@ impl Job {
         let header = Header::new(datatype, shape, [encoded_bytes, most]);
         let tensor = header.and_then(|header| read(&header));
         let tensor = tensor.map_err(|refusal| refusal.context(format_args!("input `{name}`")))?;
+        if tensor.len().saturating_mul(input.dtype().size()) > most {
+            return Err(Refusal::too_large(format_args!("input `{name}`, as {input},"), most));
+        }
         self.inputs.push((name.into(), input.convert(tensor)?));
         Ok(())
     }
@@ -122,18 +125,27 @@ pub(crate) async fn run<T: Send + 'static>(
             charge.grow_to(job.inputs.iter().map(|it| values::size(&it.1)).sum())?;
             Ok((job, charge))
         };
-        let (Job { id, inputs, outputs: wanted, timeout }, charge) = convert(bytes, decode).await?;
+        let (Job { id, inputs, outputs: wanted, timeout }, mut charge) =
+            convert(bytes, decode).await?;
         let mut options = RunOptions::default();
         options.deadline =
             Some(since + timeout.unwrap_or(Duration::MAX).min(service.options.timeout));
         options.or_refuse = true;
-        let all =
-            model.batcher.run_async(inputs, &options).await.map_err(|it| blame(&model, &it))?;
+        // The first run with an optional input plans the graph again.
+        let optional = model.predictor().optional_inputs();
+        let may_plan = optional.iter().any(|it| inputs.iter().any(|(name, _)| name == it.name()));
+        let start = || model.batcher.run_async(inputs, &options);
+        let run = if may_plan { task::block_in_place(start) } else { start() };
+        let all = run.await.map_err(|it| blame(&model, &it))?;
 
         let bytes = wanted.iter().map(|(name, _)| values::size(&all[name])).sum();
         if bytes > service.budget.most {
             return Err(Refusal::too_large("the response", service.budget.most));
         }
+        let status = StatusCode::SERVICE_UNAVAILABLE;
+        charge
+            .grow_to(bytes)
+            .map_err(|it| Refusal { status, ..it.context("the response has no room") })?;
         let model = model.clone();
         let encode = move || {
             let carry = |(name, is_raw): (String, _)| {

@@ -115,6 +115,7 @@ impl Server {
         });
         runtime.shutdown_background();
         service.deployment().shut_down();
+        served.is_ok().then(|| service.join_retiring());
         served
     }
 }
@@ -129,7 +130,7 @@ async fn reload_on(
         let loaded = task::spawn_blocking(move || reload()).await;
         match loaded.unwrap_or_else(|panic| Err(panic.to_string())) {
             Ok(new) => {
-                Deployment::retire(service.replace(new));
+                service.replace(new);
                 tracing::info!(target: "opweave::notice", "reloaded");
             }
             Err(why) => tracing::error!("cannot reload, so the old graphs and plugins stay: {why}"),

@@ -58,9 +58,12 @@ pub(crate) fn status(error: &Error) -> StatusCode {
     use ErrorKind::*;
     match error.kind() {
         InvalidInput | Unsupported => StatusCode::BAD_REQUEST,
-        Overloaded => StatusCode::TOO_MANY_REQUESTS,
+        // That status promises that nothing has run.
+        Overloaded if error.node().is_none() => StatusCode::TOO_MANY_REQUESTS,
         Deadline => StatusCode::GATEWAY_TIMEOUT,
-        Unavailable | OutOfMemory | Device | Cancelled => StatusCode::SERVICE_UNAVAILABLE,
+        Overloaded | Unavailable | OutOfMemory | Device | Cancelled => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }

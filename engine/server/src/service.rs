@@ -1,11 +1,12 @@
 //! What all connections share, and the way of a request to its protocol.
 
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use hyper::body::Incoming;
 use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, Version};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use crate::body::{self, Budget, Reply};
@@ -22,6 +23,8 @@ pub(crate) struct Service {
     pub(crate) small_budget: Arc<Budget>,
     pub(crate) is_draining: watch::Sender<bool>,
     deployment: RwLock<Arc<Deployment>>,
+    /// The threads that free earlier deployments.
+    retiring: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Service {
@@ -31,6 +34,7 @@ impl Service {
             small_budget: Budget::new(SMALL_BUDGET),
             is_draining: watch::Sender::new(false),
             deployment: RwLock::new(deployment.into()),
+            retiring: Mutex::default(),
             options,
         }
     }
@@ -39,9 +43,16 @@ impl Service {
         self.deployment.read().clone()
     }
 
-    /// Returns the old one.
-    pub(crate) fn replace(&self, new: Deployment) -> Arc<Deployment> {
-        std::mem::replace(&mut self.deployment.write(), new.into())
+    pub(crate) fn replace(&self, new: Deployment) {
+        let old = std::mem::replace(&mut *self.deployment.write(), new.into());
+        let mut retiring = self.retiring.lock();
+        retiring.retain(|thread| !thread.is_finished());
+        retiring.extend(old.retire());
+    }
+
+    /// For when no request is left.
+    pub(crate) fn join_retiring(&self) {
+        std::mem::take(&mut *self.retiring.lock()).into_iter().for_each(|it| _ = it.join());
     }
 
     pub(crate) fn drain(&self) {

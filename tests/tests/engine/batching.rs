@@ -320,3 +320,47 @@ fn a_graph_without_rows_is_refused_by_name() {
         assert!(why(chain(&["batch"], &["ReduceSum"])).contains("no rows to divide"));
     });
 }
+
+#[test]
+fn an_output_whose_first_axis_only_happens_to_fit_is_not_divided() {
+    threaded(|engine| {
+        let why = batcher(engine, chain(&["batch", "n"], &["Transpose"]), 2).unwrap_err();
+        assert!(why.message().contains("[n, batch], which does not have the batch"), "{why}");
+
+        let gate = Gate::new(engine, true);
+        let graph = chain(&["batch", "n"], &["test.Gate", "Transpose"]);
+        let batcher = batcher(engine, graph, 2).unwrap();
+        let start = |row: [f32; 2]| {
+            let x = Tensor::new(&[1, 2], row.to_vec()).unwrap();
+            batcher.run_async([("x", x)], &RunOptions::default())
+        };
+        let rows = [[1.0, 2.0], [11.0, 12.0], [21.0, 22.0]];
+        let (pending, _calls) = (rows.map(start), gate.open());
+        assert_eq!(pending.map(answer), rows);
+    });
+}
+
+#[test]
+fn a_run_that_has_left_is_not_part_of_a_second_attempt() {
+    threaded(|engine| {
+        let (batcher, gate, _first) = held(engine, true, &["test.Gate"]);
+        let [left, kept, _other, _bad] = [1.0, 2.0, 3.0, -4.0].map(|row| start(&batcher, &[row]));
+        gate.passes.send(()).unwrap();
+        assert_eq!(gate.next().len(), 4);
+        drop(left);
+        let calls = gate.open();
+        assert_eq!(answer(kept), [2.0]);
+        assert!(!calls().concat().contains(&1.0));
+    });
+}
+
+#[test]
+fn an_error_that_quotes_a_caller_does_not_spoil_the_health() {
+    threaded(|engine| {
+        let node =
+            Node::new("y", "probe.Panic").inputs(["x"]).attr("message", "; clone the predictor");
+        let graph = Graph::new().input("x", DType::F32, ["batch"]).node(node).output("y", "y");
+        let batcher = batcher(engine, graph, 1).unwrap();
+        assert!(batcher.run(x(&[1.0])).is_err() && batcher.check_health().is_ok());
+    });
+}

@@ -12,6 +12,10 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 const LATE: &str = "the run's deadline passed";
+const STATES_DISAGREE: &str = "an earlier run was stopped between two nodes with ordered state, so \
+                               their states disagree; clone the predictor to start them anew";
+const STATE_LOST: &str = "its ordered state was lost when the plugin's worker process ended; clone \
+                          the predictor to start it anew";
 
 /// A root cause: its kind, the original message and, if it arose in a node, which one.
 #[derive(Clone, Debug)]
@@ -63,9 +67,18 @@ impl Error {
         self.kind() == ErrorKind::Deadline && self.message() == LATE
     }
 
+    pub(crate) fn states_disagree() -> Self {
+        Self::misuse(STATES_DISAGREE)
+    }
+
+    pub(crate) fn state_lost() -> Self {
+        Self::new(ErrorKind::Crashed, STATE_LOST)
+    }
+
     /// Whether it says that the predictor's ordered state is of no further use.
     pub(crate) fn has_lost_state(&self) -> bool {
-        self.kind() != ErrorKind::InvalidInput && self.message().contains("; clone the predictor")
+        let said = (self.kind(), self.message());
+        matches!(said, (ErrorKind::Misuse, STATES_DISAGREE) | (ErrorKind::Crashed, STATE_LOST))
     }
 
     /// For a call that has taken longer than `CUSTOM_OP_TIMEOUT_MS`.

@@ -142,11 +142,7 @@ impl Turn {
         run.turns.fetch_update(AcqRel, Acquire, take).map_err(|_| Error::cancelled())?;
         match run.states.disagree.load(Acquire).then(|| run.plan.steps[step].origin()).flatten() {
             None => Ok(()),
-            Some(origin) => Err(Error::misuse(
-                "an earlier run was stopped between two nodes with ordered state, so their states \
-                 disagree; clone the predictor to start them anew",
-            )
-            .arising_in(|| origin)),
+            Some(origin) => Err(Error::states_disagree().arising_in(|| origin)),
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Crashes, reloads and the end, under load.
 
+use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 use std::{fs, thread};
 
 use opweave_tests::compile;
 
-use super::{Reply, Server, folder_with, single, until};
+use super::{INFER, LARGE, Reply, Server, binary_request, folder_with, single, until};
 
 const CLIENTS: usize = 6;
 
@@ -157,4 +159,20 @@ fn it_is_not_ready_while_a_worker_cannot_start() {
     fs::remove_file(is_broken).unwrap();
     until(|| statuses() == [200; 3]);
     assert_eq!(server.infer(1.0).y(), 1.0);
+}
+
+#[test]
+fn draining_waits_for_a_client_that_is_still_reading() {
+    let server = Server::start(LARGE, "serve g.toml");
+    let mut client = server.connect();
+    client.send(INFER, binary_request());
+    until(|| server.metric("requests_total") == 1.0);
+    server.signal(libc::SIGTERM);
+    // Longer in all than an idle client is given.
+    let read = |_| {
+        thread::sleep(Duration::from_secs(1));
+        io::copy(&mut (&mut client.0).take(2_300_000), &mut io::sink()).unwrap()
+    };
+    let first: u64 = (0..7).map(read).sum();
+    assert!(first + io::copy(&mut client.0, &mut io::sink()).unwrap() > 24_000_000);
 }

@@ -112,6 +112,17 @@ fn request(x: f32) -> Value {
     json!({ "inputs": [{ "name": "x", "datatype": "FP32", "shape": [1], "data": [x] }] })
 }
 
+/// Its output has 24 MB.
+const LARGE: &str = "version = 1\noutputs.y = 'y'\ninputs.x = { type = 'f32', shape = ['batch'] }\n\
+    constants.size = { type = 'i64', value = [6_000_000] }\n\
+    nodes.y = { op = 'Expand', inputs = ['x', 'size'] }";
+
+fn binary_request() -> String {
+    let mut request = request(0.0);
+    request["parameters"] = json!({ "binary_data_output": true });
+    request.to_string()
+}
+
 struct Client(BufReader<TcpStream>);
 
 impl Client {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::{INFER, Server, request, single, until};
+use super::{INFER, LARGE, Server, binary_request, request, single, until};
 
 #[test]
 fn the_command_that_it_prints_works_whatever_the_names_and_sizes() {
@@ -138,4 +138,19 @@ fn a_full_queue_refuses_at_once_and_a_client_that_leaves_cancels_its_run() {
     let mut hurried = request(1.0);
     hurried["parameters"] = json!({ "timeout": 20_000 });
     server.ask(INFER, hurried.to_string()).assert_refused(504, "deadline");
+}
+
+#[test]
+fn an_input_that_grows_and_responses_that_nobody_reads_stay_within_the_limits() {
+    let server = Server::start(LARGE, "serve g.toml --max-body 16KiB");
+    let mut narrow = request(1.0);
+    narrow["inputs"][0] =
+        json!({ "name": "x", "datatype": "UINT8", "shape": [5000], "data": vec![1; 5000] });
+    server.ask(INFER, narrow.to_string()).assert_refused(413, "input `x`, as f32 [batch],");
+
+    let mut clients = [(); 5].map(|()| server.connect());
+    clients.iter_mut().for_each(|client| _ = client.send(INFER, binary_request()));
+    let count = |code| server.metric(&format!(r#"requests_total{{model="g",code="{code}"}}"#));
+    until(|| count(200) + count(429) + count(503) == 5.0);
+    assert!(count(200) >= 1.0 && server.metric("request_bytes") <= f64::from(64 << 20));
 }

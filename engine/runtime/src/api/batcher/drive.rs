@@ -17,11 +17,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+use opweave_scheduler::Priority;
 use parking_lot::Mutex;
 
 use super::queue::{Members, Queue};
 use super::request::Request;
-use super::rows::{self, Rows};
+use super::rows::Rows;
 use super::{BatchOptions, BatchStats};
 use crate::api::{Predictor, RunOptions};
 use crate::base::{Alarm, Error, ErrorKind, Result, Timer, log_safely};
@@ -30,8 +31,10 @@ use crate::tensor::{Tensor, Tensors};
 
 /// How many batches a caller starts before it leaves the rest to the thread.
 const TURNS: usize = 2;
-/// Once a run that should have been brief takes longer, so many of the next go to the pools.
-const BRIEF: (Duration, usize) = (Duration::from_millis(1), 1000);
+/// A caller computes a batch itself only if one as large has taken less than this.
+const BRIEF: Duration = Duration::from_millis(1);
+/// Stopping a run can spoil ordered state, so such a run may go on for this long after its deadline.
+const ORDERED_GRACE: Duration = Duration::from_secs(5);
 /// A run's own deadline gets this much of a start over its caller's, since its error names a node.
 const HEAD_START: Duration = Duration::from_millis(1);
 /// The default for operators that hold no thread while they wait.
@@ -43,8 +46,8 @@ pub(super) struct Shared {
     rows: Option<Rows>,
     state: Mutex<State>,
     helper: Arc<Helper>,
-    /// How many brief runs must still go to the pools.
-    distrusted: AtomicUsize,
+    /// Batches with fewer elements than this are expected to be brief.
+    brief_below: AtomicUsize,
     /// The error that has told of lost ordered state.
     lost_state: OnceLock<Error>,
     /// Last, since dropping an engine waits for its work.
@@ -136,11 +139,11 @@ impl Shared {
             given => given.unwrap_or_else(|| default_concurrency(&predictor, rows.is_some())),
         };
         Ok(Arc::new_cyclic(|shared| {
-            let (state, distrusted, lost_state, waiting, is_asked) = Default::default();
+            let (state, brief_below, lost_state, waiting, is_asked) = Default::default();
             let (timer, shared) = (Timer::new("opweave-batcher"), shared.clone());
             let (helper, options) =
                 (Arc::new(Helper { timer, waiting, is_asked, shared }), options.clone());
-            Self { options, concurrency, rows, state, helper, distrusted, lost_state, predictor }
+            Self { options, concurrency, rows, state, helper, brief_below, lost_state, predictor }
         }))
     }
 
@@ -157,18 +160,24 @@ impl Shared {
         inputs: impl IntoIterator<Item = (N, Tensor)>,
         options: &RunOptions,
     ) -> Result<(Arc<Request>, bool)> {
-        let (plan, inputs) = self.predictor.arrange(inputs)?;
+        let (plan, mut inputs) = self.predictor.arrange(inputs)?;
+        if let Some(rows) = &self.rows {
+            rows.detach(&mut inputs, &self.predictor.settings.resources.host)?;
+        }
         let (rows, key) = self.rows.as_ref().and_then(|rows| rows.classify(&inputs)).unzip();
-        let (rows, options, arrived) = (rows.unwrap_or(1), options.clone(), Instant::now());
+        let (rows, mut options, arrived) = (rows.unwrap_or(1), options.clone(), Instant::now());
+        if self.predictor.ordered_node().is_some() {
+            options.priority = Priority::default(); // so that none overtakes another
+        }
         let (length, reply) =
             (self.rows.as_ref().map_or(0, |it| it.length(&inputs)), Mutex::default());
         let request =
             Arc::new(Request { plan, inputs, rows, key, length, options, arrived, reply });
         self.change(|State { queue, running, .. }| {
             let must_wait = running.len() + queue.len() >= self.concurrency;
-            if let Some(newest) = running.last().filter(|_| must_wait && request.options.or_refuse)
-            {
-                queue.admit(&request, &self.options, (self.concurrency, newest.began))?;
+            if must_wait && request.options.or_refuse {
+                let since = running.last().map_or(arrived, |newest| newest.began);
+                queue.admit(&request, &self.options, (self.concurrency, since))?;
             }
             queue.push(request.clone());
             Ok::<_, Error>(())
@@ -282,29 +291,30 @@ impl Shared {
         let deadline = deadline.flatten();
         if deadline.is_some_and(|deadline| deadline <= batch.began) {
             return Err(Error::late());
-        } else if members.iter().all(|member| member.is_over()) {
-            return Err(Error::cancelled());
+        } else if members.iter().any(|member| member.is_over()) {
+            // A caller that has left may be using the memory of its inputs again.
+            let rest: Members = members.iter().filter(|it| !it.is_over()).cloned().collect();
+            self.change(|State { queue, running, .. }| {
+                running.retain(|it| !Arc::ptr_eq(it, batch));
+                (!rest.is_empty()).then(|| queue.retry(rest));
+            });
+            return Ok(());
         }
         let inputs = match self.rows.as_ref().filter(|_| members.len() > 1) {
             Some(rows) => rows.join(members, &predictor.settings.resources.host)?,
             None => members[0].inputs.clone(),
         };
         let may_be_stopped = predictor.ordered_node().is_none();
-        let deadline = deadline.filter(|_| may_be_stopped);
+        let grace = if may_be_stopped { Duration::ZERO } else { ORDERED_GRACE };
+        let deadline = deadline.and_then(|deadline| deadline.checked_add(grace));
         let options = RunOptions { deadline, or_refuse: false, ..members[0].options };
         let (plan, engine) = (&members[0].plan, &predictor.engine().0);
 
-        let trust = |left: usize| left.checked_sub(1);
-        if plan.is_brief_for(&inputs)
-            && self.distrusted.fetch_update(Relaxed, Relaxed, trust).is_err()
-        {
+        if plan.is_brief_for(&inputs) && elements(members) < self.brief_below.load(Relaxed) {
             // It must not wait for room on this thread.
             let options = RunOptions { or_refuse: true, ..options };
             let run = predictor.new_run(plan.clone(), inputs.clone(), &options);
             let result = run.execute(engine.executor());
-            if batch.began.elapsed() > BRIEF.0 {
-                self.distrusted.store(BRIEF.1, Relaxed);
-            }
             if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Overloaded) {
                 self.end(batch, result);
                 return Ok(());
@@ -340,9 +350,14 @@ impl Shared {
 
     fn end(&self, batch: &Arc<Batch>, result: Result<Tensors>) {
         let (members, time) = (&batch.signal.members, batch.began.elapsed());
-        let answers = result.and_then(|outputs| match members.len() {
-            1 => Ok(vec![outputs]),
-            _ => rows::divide(&outputs, members, &self.predictor.settings.resources.host),
+        if time > BRIEF {
+            self.brief_below.fetch_min(elements(members), Relaxed);
+        } else if result.is_ok() {
+            self.brief_below.fetch_max(elements(members) + 1, Relaxed);
+        }
+        let answers = result.and_then(|outputs| match &self.rows {
+            Some(rows) => rows.divide(outputs, members, &self.predictor.settings.resources.host),
+            None => Ok(vec![outputs]),
         });
         let is_split = answers.as_ref().is_err_and(|it| members.len() > 1 && self.may_retry(it));
         self.change(|State { queue, running, totals }| {
@@ -382,6 +397,10 @@ impl Shared {
     fn may_retry(&self, error: &Error) -> bool {
         !is_impersonal(error) && !self.predictor.plan.has_had_effects(error.node())
     }
+}
+
+fn elements(members: &Members) -> usize {
+    members.iter().flat_map(|member| &member.inputs).map(Tensor::len).sum()
 }
 
 /// Whether an error neither comes from any input nor quotes one.

@@ -105,8 +105,8 @@ impl Batcher {
         self.run_async(inputs, &RunOptions::default()).wait()
     }
 
-    /// As [`Predictor::run_async`], except that a few built-in nodes on small tensors are computed by
-    /// the thread that starts or polls the run. Inside an operator, the run nests and joins no batch.
+    /// As [`Predictor::run_async`], except that a few built-in nodes that have proved quick are computed
+    /// by the thread that starts or polls the run. Inside an operator, the run nests and joins no batch.
     ///
     /// With [`or_refuse`](RunOptions::or_refuse), it fails as overloaded at once if the queue is full,
     /// or is so long that the run would be likely to miss its deadline.

@@ -17,7 +17,7 @@ use super::proxy::{Callee, supervisor};
 use super::reports::Left;
 use super::supervisor::Setback;
 use super::wire::{self, Input, Nested, Reply, Request, Run};
-use crate::base::{Alarm, Error, ErrorKind, Result};
+use crate::base::{Alarm, Error, Result};
 use crate::operator::host::{self, Frame, Outputs};
 use crate::tensor::{DType, Tensor};
 
@@ -82,9 +82,7 @@ fn attempt(
     if let Some(state) = &callee.state
         && ![0, process.id].contains(&state.home.load(Relaxed))
     {
-        let why = "its ordered state was lost when the plugin's worker process ended; clone the \
-                   predictor to start it anew";
-        return Err(Error::new(ErrorKind::Crashed, why).into());
+        return Err(Error::state_lost().into());
     }
     for is_last in [false, true] {
         let id = new_id();
