@@ -3,33 +3,34 @@
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use opweave::{
-    DType, DataOptions, Dim, Engine, Error, ErrorKind, Input, OutputFile, Predictor, Reader,
-    Tensor, Tensors,
-};
+use opweave::{DType, Job, JobEvent, JobReport, Predictor, Tensor, Tensors};
 
 use crate::progress::Progress;
 use crate::run::name_and_value;
 use crate::summary::Preview;
 use crate::{Failure, run};
 
-const DEFAULT_BATCH: usize = 32;
-
 #[derive(clap::Args)]
 #[group(id = "streaming")]
 #[command(next_help_heading = "Data sets")]
 pub(crate) struct Arguments {
-    /// Streams records through the graph from lines of text, .csv, .tsv, .jsonl, .npy, .npz,
-    /// .safetensors or a folder of files; - is standard input. Each batch also gets every --input
-    #[arg(long, value_name = "PATH")]
-    pub(crate) data: Option<PathBuf>,
-    /// Records in a batch [default: 32, or the size that the graph fixes]
+    /// Streams records through the graph from lines of text, .csv, .tsv, .jsonl, .parquet, .npy, .npz,
+    /// .safetensors or a folder of files, in order; - is standard input. Each batch also gets every --input
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    data: Vec<PathBuf>,
+    /// Copies columns, such as an id, to the output
+    #[arg(long, value_name = "COLUMN", requires = "data", value_delimiter = ',')]
+    keep: Vec<String>,
+    /// Writes bad records to this .jsonl file, with their place and cause, and goes on
+    #[arg(long, value_name = "FILE", requires = "data")]
+    pub(crate) rejects: Option<PathBuf>,
+    /// The most records in a batch [default: 32, or the size that the graph fixes]
     #[arg(long, value_name = "N", requires = "data", value_parser = count)]
     batch: Option<NonZero<usize>>,
     /// How many batches run at once [default: 1]
     #[arg(long, value_name = "N", requires = "data", value_parser = count)]
-    clones: Option<NonZero<usize>>,
-    /// Feeds an input from a column or key of another name, or from several: x=a,b,c
+    pub(crate) clones: Option<NonZero<usize>>,
+    /// Feeds an input from a column or key of another name, or from several: x=a,b,c. For a nested key: x=a.b
     #[arg(long = "column", value_name = "INPUT=COLUMN", requires = "data")]
     #[arg(value_parser = name_and_value::<String>)]
     columns: Vec<(String, String)>,
@@ -57,132 +58,84 @@ fn character(text: &str) -> Result<char, &'static str> {
     }
 }
 
-fn count(text: &str) -> Result<NonZero<usize>, &'static str> {
+pub(crate) fn count(text: &str) -> Result<NonZero<usize>, &'static str> {
     text.trim().parse().map_err(|_| "expected a whole number, at least 1")
 }
 
 impl Arguments {
-    /// The data feeds each input that is not among those `given`; an optional one, if it has a column.
-    pub(crate) fn open(
-        &self,
-        path: &Path,
-        (engine, predictor): (&Engine, &Predictor),
-        given: Vec<(String, Tensor)>,
-        prefetches: bool,
-    ) -> Result<Reader, Failure> {
-        let is_fed = |input: &&Input| given.iter().all(|(name, _)| name != input.name());
-        let is_mapped = |input: &Input| self.columns.iter().any(|(name, _)| name == input.name());
-        let (mut optional, mut fed): (Vec<_>, Vec<_>) =
-            predictor.inputs().iter().filter(is_fed).cloned().partition(Input::is_optional);
-        optional.extend(predictor.optional_inputs().iter().filter(is_fed).cloned());
-        let (mapped, unmapped): (Vec<_>, Vec<_>) = optional.into_iter().partition(is_mapped);
-        fed.extend(mapped);
-        if fed.is_empty() {
-            let advice = if unmapped.is_empty() { "" } else { "; an optional one needs --column" };
-            let why = format_args!("the graph has no input left for --data to feed{advice}");
-            return Err(Failure::usage(why));
-        }
-        let mut options = DataOptions::default();
+    /// The files. A graph that is named right after them is not one of them.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &PathBuf> + Clone {
+        self.data.iter().filter(|path| Some(*path) != self.graph())
+    }
+
+    pub(crate) fn graph(&self) -> Option<&PathBuf> {
+        let is_graph = |path: &&PathBuf| {
+            path.extension().is_some_and(|it| {
+                ["toml", "onnx"].iter().any(|known| it.eq_ignore_ascii_case(known))
+            })
+        };
+        self.data.iter().skip(1).next_back().filter(is_graph)
+    }
+
+    /// `None` without a data set.
+    pub(crate) fn job(&self, given: &[(String, Tensor)], output: Option<&Path>) -> Option<Job> {
+        self.data.first()?;
+        let mut job = Job::default();
+        let options = &mut job.data_options;
         (options.columns, options.format) = (self.columns.clone(), self.format.clone());
         (options.delimiter, options.decimal, options.header) =
             (self.delimiter, self.decimal, self.header);
         options.encoding = self.encoding.clone();
-        options.unfed_inputs = unmapped.iter().map(|input| input.name().into()).collect();
-        let batches = Reader::open(engine, path, &fed, &options)?.batch(self.batch_size(&fed)?);
-        let batches = if prefetches { batches.prefetch() } else { batches };
-        Ok(batches.map(move |mut batch| {
-            if let Some((input, size)) = fixed_batch(&fed) {
-                check_is_full(&batch, input, size)?;
-            }
-            given.iter().for_each(|(name, tensor)| batch.insert(name, tensor.clone()));
-            Ok(batch)
-        }))
-    }
-
-    pub(crate) fn clones(&self) -> usize {
-        self.clones.map_or(1, NonZero::get)
-    }
-
-    /// Returns the number of records, and what to print.
-    pub(crate) fn run(
-        &self,
-        predictor: &Predictor,
-        batches: impl Iterator<Item = opweave::Result<Tensors>>,
-        mut output: Option<OutputFile>,
-    ) -> Result<(usize, String), Failure> {
-        let (progress, mut preview, mut records) = (Progress::start(), Preview::default(), 0);
-        for result in predictor.stream(batches, self.clones())? {
-            let (batch, outputs) = result.map_err(run::failure)?;
-            let outputs = in_rows(outputs)?;
-            records += count_records(&batch, &outputs)?;
-            match &mut output {
-                Some(file) => file.append(&outputs).map_err(Failure::run)?,
-                None => preview.add(outputs),
-            }
-            progress.show(records, batch.progress());
-        }
-        output.map_or(Ok(()), OutputFile::finish).map_err(Failure::run)?;
-        Ok((records, preview.text()))
-    }
-
-    fn batch_size(&self, inputs: &[Input]) -> Result<usize, Failure> {
-        match (self.batch.map(NonZero::get), fixed_batch(inputs)) {
-            (Some(asked), Some((input, size))) if asked != size => Err(Failure::usage(format!(
-                "input `{}` is {input}, so --batch must be {size}, not {asked}",
-                input.name()
-            ))),
-            (asked, fixed) => Ok(asked.or(fixed.map(|(_, size)| size)).unwrap_or(DEFAULT_BATCH)),
-        }
+        (job.data, job.inputs) = (self.files().cloned().collect(), given.iter().cloned().collect());
+        (job.keep, job.rejects) = (self.keep.clone(), self.rejects.clone());
+        (job.batch, job.clones) = (self.batch.map(NonZero::get), self.clones.map(NonZero::get));
+        job.output = output.map(PathBuf::from);
+        Some(job)
     }
 }
 
-/// An input that fixes the size of a batch, and that size. A map is one record.
-fn fixed_batch(inputs: &[Input]) -> Option<(&Input, usize)> {
-    let fixed = inputs.iter().find_map(|input| match input.shape()?.first()? {
-        &Dim::Fixed(size) => Some((input, size)),
-        _ => None,
+/// Returns the counts, and what to print. There are none if the reader of standard output has left.
+pub(crate) fn run(
+    predictor: &Predictor,
+    job: &Job,
+    mut ran: impl FnMut(&Tensors),
+) -> Result<Option<(JobReport, String)>, Failure> {
+    let (started, progress, mut preview) =
+        (predictor.start_job(job)?, Progress::start(), Preview::default());
+    let report = started.run(&mut |event| {
+        match event {
+            JobEvent::Ran(batch) => ran(batch),
+            JobEvent::Rows(rows) => preview.add(rows),
+            JobEvent::Counted(report, share) => progress.show(report, share),
+        }
+        Ok(())
     });
-    inputs.iter().find(|input| input.dtype() == DType::Map).map(|map| (map, 1)).or(fixed)
+    match report {
+        Err(error) if run::is_unread(&error) => Ok(None),
+        report => Ok(Some((report.map_err(run::failure)?, preview.text()))),
+    }
 }
 
-fn check_is_full(batch: &Tensors, input: &Input, size: usize) -> opweave::Result<()> {
-    let (name, found) = (input.name(), records_in(batch));
-    let why = format_args!(
-        "the last batch has {found} of the {size} records that input `{name}` ({input}) fixes; \
-         pad the data, or give the graph a named batch size"
-    );
-    if found == size { Ok(()) } else { Err(Error::new(ErrorKind::InvalidInput, why)) }
+/// Such as `ran 20 records`, and what else there is to say after the time.
+pub(crate) fn summary(
+    &JobReport { written, rejected, resumed, .. }: &JobReport,
+    job: &Job,
+) -> [String; 2] {
+    let own = written + rejected - resumed;
+    let rest = match &job.rejects {
+        Some(file) => format!("; {written} written and {rejected} rejected, to {}", file.display()),
+        None if rejected > 0 => format!("; {written} written and {rejected} rejected"),
+        None => String::new(),
+    };
+    let earlier =
+        if resumed > 0 { format!(", after {resumed} in earlier runs") } else { String::new() };
+    [format!("ran {own} record{}", if own == 1 { "" } else { "s" }), earlier + &rest]
 }
 
+/// The size of a batch. A map is one record.
 pub(crate) fn records_in(batch: &Tensors) -> usize {
-    batch.iter().next().and_then(|(_, tensor)| rows(tensor)).unwrap_or(0)
-}
-
-/// A map is one row.
-fn rows(tensor: &Tensor) -> Option<usize> {
-    match tensor.dtype() {
-        DType::Map => Some(1),
-        _ => tensor.shape().first().copied(),
-    }
-}
-
-/// Makes a row of each output that is a map.
-fn in_rows(mut outputs: Tensors) -> opweave::Result<Tensors> {
-    let maps = outputs.iter().filter(|(_, it)| it.dtype() == DType::Map);
-    for (name, value) in maps.map(|(name, it)| (name.to_owned(), it.clone())).collect::<Vec<_>>() {
-        outputs.insert(&name, Tensor::sequence(vec![value])?);
-    }
-    Ok(outputs)
-}
-
-/// The size of a batch. Each output must have as many rows, or they would not match the records.
-fn count_records(batch: &Tensors, outputs: &Tensors) -> Result<usize, Failure> {
-    let records = records_in(batch);
-    match outputs.iter().find(|(_, tensor)| rows(tensor) != Some(records)) {
-        None => Ok(records),
-        Some((name, tensor)) => Err(Failure::usage(format_args!(
-            "output `{name}` is {tensor} for a batch of {records}, but --data needs a row for \
-             each record; --input runs the graph once on all the data"
-        ))),
-    }
+    let rows = |(_, it): (_, &Tensor)| {
+        if it.dtype() == DType::Map { Some(1) } else { it.shape().first().copied() }
+    };
+    batch.iter().next().and_then(rows).unwrap_or(0)
 }

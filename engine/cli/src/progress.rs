@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressStyle};
+use opweave::JobReport;
 
 use crate::log;
 
@@ -32,18 +33,23 @@ impl Progress {
     }
 
     /// `fraction` is how much of the data is done, if its size is known.
-    pub(crate) fn show(&self, records: usize, fraction: Option<f32>) {
+    pub(crate) fn show(&self, report: &JobReport, fraction: Option<f32>) {
         if self.0.is_hidden() {
             return;
         }
         if let Some(fraction) = fraction {
-            if self.0.length().is_none() {
+            let is_first = self.0.length().is_none();
+            if is_first {
                 self.0.set_length(STEPS);
                 self.0.set_style(style("{wide_bar} {percent:>3}%  {msg}, {eta} left"));
             }
             self.0.set_position((fraction * STEPS as f32) as u64);
+            // What earlier runs have done says nothing of the pace.
+            (is_first && report.resumed > 0).then(|| self.0.reset_eta());
         }
-        self.0.set_message(format!("{} records", HumanCount(records as u64)));
+        let [all, bad] = [report.written + report.rejected, report.rejected].map(HumanCount);
+        let rejected = if bad.0 > 0 { format!(", {bad} rejected") } else { String::new() };
+        self.0.set_message(format!("{all} records{rejected}"));
     }
 }
 

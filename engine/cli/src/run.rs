@@ -4,7 +4,9 @@ use std::ops::Deref;
 use std::path::{self, Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use opweave::{Config, Device, Engine, Error, ErrorKind, Graph, OutputFile, Predictor, Tensor};
+use opweave::{
+    Config, DType, Device, Engine, Error, ErrorKind, Graph, OutputFile, Predictor, Tensor, Tensors,
+};
 
 use crate::plugins::Plugins;
 use crate::{Failure, data, log, summary};
@@ -12,16 +14,21 @@ use crate::{Failure, data, log, summary};
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// A .toml pipeline or an .onnx model; hf://OWNER/REPO/FILE works wherever a file does
-    graph: PathBuf,
+    #[arg(required_unless_present = "data")]
+    graph: Option<PathBuf>,
     #[command(flatten)]
     plugins: Plugins,
     /// Reads an input from .npy, .npz, .safetensors, lines of text or, for a sequence or a map,
     /// .json; - is standard input
     #[arg(long = "input", value_name = "NAME=FILE", value_parser = name_and_value::<PathBuf>)]
     inputs: Vec<(String, PathBuf)>,
-    /// Writes the outputs to .npz, .safetensors or .jsonl, in place of printing a summary
+    /// Gives a string input this text
+    #[arg(long = "text", value_name = "NAME=TEXT", value_parser = crate::plugins::option)]
+    texts: Vec<(String, String)>,
+    /// Writes the outputs to .npz, .safetensors, .jsonl or .parquet, in place of printing a summary;
+    /// - is JSON Lines on standard output. With --data, DIR/ gets Parquet parts, and the job can resume
     #[arg(long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    pub(crate) output: Option<PathBuf>,
     /// cpu, cuda or cuda:N, in place of OPWEAVE_DEVICE
     #[arg(long)]
     device: Option<Device>,
@@ -49,6 +56,11 @@ pub(crate) fn failure(error: Error) -> Failure {
         }
         _ => Failure::run(error),
     }
+}
+
+/// Whether the reader of standard output has left, as `head` does.
+pub(crate) fn is_unread(error: &Error) -> bool {
+    error.kind() == ErrorKind::Cancelled && error.node().is_none()
 }
 
 /// Where a file is or will be, without links, as far as it exists.
@@ -91,21 +103,39 @@ impl Arguments {
         if self.reads_of_standard_input() > 1 {
             return Err(Failure::usage("only one input can be read from standard input"));
         }
-        for (at, (name, _)) in self.inputs.iter().enumerate() {
-            if self.inputs[..at].iter().any(|(earlier, _)| earlier == name) {
+        let names: Vec<_> =
+            self.inputs.iter().map(|it| &it.0).chain(self.texts.iter().map(|it| &it.0)).collect();
+        for (at, name) in names.iter().enumerate() {
+            if names[..at].contains(name) {
                 return Err(Failure::usage(format_args!("input `{name}` is given twice")));
             }
         }
-        let (output, profile) = (self.output.as_deref(), config.profile.as_deref());
-        if output.zip(profile).is_some_and(|(output, profile)| place(output) == place(profile)) {
-            return Err(Failure::usage("the output and the profile cannot be the same file"));
+        let output = self.output.as_deref().filter(|it| it.as_os_str() != "-");
+        let (rejects, profile) = (self.stream.rejects.as_deref(), config.profile.as_deref());
+        for (what, file) in [("output", output), ("rejects", rejects)] {
+            if file.zip(profile).is_some_and(|(file, profile)| place(file) == place(profile)) {
+                return Err(Failure::usage(format_args!(
+                    "the {what} and the profile cannot be the same file"
+                )));
+            }
         }
+        // Before the graph, which may take long to load. A job checks its folder itself.
+        let is_folder =
+            |it: &Path| it.is_dir() || it.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let is_job = self.stream.files().next().is_some();
         let libraries = self.plugins.paths().chain(&config.custom_op_path);
         let libraries = libraries.filter(|path| path.is_file());
-        let sources = self.sources().chain([&self.graph]).chain(libraries);
-        [("output", output), ("profile", profile)].into_iter().try_for_each(|(what, file)| {
-            file.map_or(Ok(()), |file| check_is_apart((what, file), sources.clone()))
-        })
+        let sources = self.sources().chain([self.graph()?]).chain(libraries);
+        for (what, file) in [("output", output), ("rejects", rejects), ("profile", profile)] {
+            file.map_or(Ok(()), |file| check_is_apart((what, file), sources.clone()))?;
+        }
+        output.filter(|it| !(is_job && is_folder(it))).map(OutputFile::create).transpose()?;
+        Ok(())
+    }
+
+    fn graph(&self) -> Result<&PathBuf, Failure> {
+        let missing = || Failure::usage("name a graph, as in `opweave run GRAPH --data PATH`");
+        self.graph.as_ref().or(self.stream.graph()).ok_or_else(missing)
     }
 
     pub(crate) fn reads_of_standard_input(&self) -> usize {
@@ -113,22 +143,26 @@ impl Arguments {
     }
 
     fn sources(&self) -> impl Iterator<Item = &PathBuf> + Clone {
-        self.inputs.iter().map(|(_, file)| file).chain(&self.stream.data)
+        self.inputs.iter().map(|(_, file)| file).chain(self.stream.files())
     }
 
-    pub(crate) fn create_output(&self) -> Result<Option<OutputFile>, Failure> {
-        Ok(self.output.as_ref().map(OutputFile::create).transpose()?)
+    /// Writes the outputs of one run, if there is a file for them.
+    pub(crate) fn write(&self, outputs: &Tensors) -> Result<(), Failure> {
+        match self.output.as_ref().map(|path| OutputFile::create(path)?.write(outputs.iter())) {
+            Some(Err(error)) if !is_unread(&error) => Err(Failure::run(error)),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn plan(&self, config: Config) -> Result<(Impatient, Predictor), Failure> {
-        let graph = Graph::load(&self.graph)?;
+        let (path, graph) = (self.graph()?, Graph::load(self.graph()?)?);
         let engine = self.plugins.engine(config)?;
-        let in_graph = |error| Failure::usage(format_args!("{}: {error}", self.graph.display()));
+        let in_graph = |error| Failure::usage(format_args!("{}: {error}", path.display()));
         let predictor = engine.predictor(graph).map_err(in_graph)?;
         Ok((Impatient(engine), predictor))
     }
 
-    /// Reads each `--input`.
+    /// Reads each `--input` and `--text`.
     pub(crate) fn load(&self, predictor: &Predictor) -> Result<Vec<(String, Tensor)>, Failure> {
         let load = |(name, file): &(String, PathBuf)| {
             let in_input = |error| {
@@ -136,7 +170,16 @@ impl Arguments {
             };
             Ok((name.clone(), Tensor::load(file, predictor.input(name)?).map_err(in_input)?))
         };
-        self.inputs.iter().map(load).collect()
+        let text = |(name, text): &(String, String)| {
+            let input = predictor.input(name)?;
+            if input.dtype() != DType::String {
+                let why = format_args!("input `{name}` is {input}, but --text gives only strings");
+                return Err(Failure::usage(why));
+            }
+            let shape = vec![1; input.shape().map_or(1, <[_]>::len)];
+            Ok((name.clone(), Tensor::from_strings(&shape, &[text])?))
+        };
+        self.inputs.iter().map(load).chain(self.texts.iter().map(text)).collect()
     }
 }
 
@@ -165,25 +208,22 @@ impl Drop for Impatient {
 pub(crate) fn run(config: Config, arguments: &Arguments) -> Result<String, Failure> {
     let config = arguments.configure(config);
     arguments.check(&config)?;
-    let output = arguments.create_output()?;
     let (engine, predictor) = arguments.plan(config)?;
     let inputs = arguments.load(&predictor)?;
 
     let start = Instant::now();
-    let (what, time, text) = if let Some(path) = &arguments.stream.data {
-        let batches = arguments.stream.open(path, (&engine, &predictor), inputs, true)?;
-        let (records, text) = arguments.stream.run(&predictor, batches, output)?;
-        let plural = if records == 1 { "" } else { "s" };
-        (format!("ran {records} record{plural}"), start.elapsed(), text)
+    let job = arguments.stream.job(&inputs, arguments.output.as_deref());
+    let ([what, rest], time, text) = if let Some(job) = job {
+        let Some((report, text)) = data::run(&predictor, &job, |_| ())? else {
+            return Ok(String::new());
+        };
+        (data::summary(&report, &job), start.elapsed(), text)
     } else {
         let (outputs, time) = (predictor.run(inputs).map_err(failure)?, start.elapsed());
-        let text = match output {
-            Some(file) => {
-                file.write(outputs.iter()).map(|()| String::new()).map_err(Failure::run)?
-            }
-            None => summary::outputs(&outputs),
-        };
-        ("ran".into(), time, text)
+        arguments.write(&outputs)?;
+        let text =
+            if arguments.output.is_none() { summary::outputs(&outputs) } else { String::new() };
+        (["ran".into(), String::new()], time, text)
     };
     engine.write_profile().map_err(Failure::run)?;
     if log::shows_notices() {
@@ -194,7 +234,7 @@ pub(crate) fn run(config: Config, arguments: &Arguments) -> Result<String, Failu
             count => format!("; worker restarts: {count}"),
         };
         log::line(format_args!(
-            "{what} in {milliseconds:.1} ms; custom-op threads: {threads}{restarts}"
+            "{what} in {milliseconds:.1} ms{rest}; custom-op threads: {threads}{restarts}"
         ));
     }
     Ok(text)

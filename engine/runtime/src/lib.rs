@@ -80,6 +80,11 @@ pub use base::{
 pub use exec::{Canceller, PendingRun};
 pub use graph::{Attr, Dim, Graph, Input, Node, ValueInfo};
 pub use io::{DataOptions, OutputFile, fetch};
+#[cfg(feature = "tensor-files")]
+pub use io::{Job, JobReport};
+#[cfg(feature = "tensor-files")]
+#[doc(hidden)]
+pub use io::{JobEvent, StartedJob};
 pub use operator::isolation::serve_if_worker;
 #[doc(hidden)]
 pub use operator::isolation::set_default_worker;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use opweave::{BenchReport, OperatorTime};
 use serde_json::{Value, json};
 
-use super::Measured;
+use super::{By, Measured};
 use crate::Failure;
 use crate::summary::{printable, table};
 
@@ -46,12 +46,14 @@ impl Measured {
             "limit_wait_ms_per_run": ms(report.waited_for_limits),
             "worker_restarts": report.worker_restarts,
             "operators": report.operators.iter().map(operator).collect::<Value>(),
+            "nodes": report.nodes.iter().map(operator).collect::<Value>(),
+            "models": report.models.iter().map(operator).collect::<Value>(),
             "advice": report.advice,
         })
     }
 }
 
-pub(super) fn one(measured: &Measured, as_json: bool) -> String {
+pub(super) fn one(measured: &Measured, by: By, as_json: bool) -> String {
     if as_json {
         return format!("{:#}\n", measured.json());
     }
@@ -84,10 +86,15 @@ pub(super) fn one(measured: &Measured, as_json: bool) -> String {
     }
     let facts: Vec<_> = facts.into_iter().map(Vec::from).collect();
     let advice = report.advice.as_ref().map_or(String::new(), |advice| format!("\n{advice}\n"));
-    format!("{}\n{}{advice}", table(&facts), operators(&report.operators))
+    let times = match by {
+        By::Operator => times("OPERATOR", &report.operators),
+        By::Node => times("NODE", &report.nodes),
+        By::Model => times("MODEL OR NODE", &report.models),
+    };
+    format!("{}\n{times}{advice}", table(&facts))
 }
 
-fn operators(operators: &[OperatorTime]) -> String {
+fn times(heading: &str, operators: &[OperatorTime]) -> String {
     let total: Duration = operators.iter().map(|operator| operator.time).sum();
     let row = |operator: &OperatorTime| {
         let (share, calls) = (operator.time.div_duration_f64(total), operator.calls);
@@ -95,7 +102,7 @@ fn operators(operators: &[OperatorTime]) -> String {
         let percent = format!("{:>4.0}%", share * 100.0);
         vec![operator.name.clone(), calls, time(operator.time), percent, bar(share)]
     };
-    let head = ["OPERATOR", "CALLS/RUN", "TIME/RUN", "SHARE"].map(String::from).into();
+    let head = [heading, "CALLS/RUN", "TIME/RUN", "SHARE"].map(String::from).into();
     table(&[head].into_iter().chain(operators.iter().map(row)).collect::<Vec<_>>())
 }
 

@@ -29,7 +29,7 @@ impl Predictor {
         let plan = Arc::new(self.plan.after_fork(&settings)?);
         let mut predictor =
             Self::over(engine, plan, settings, derive_seed(self.clone_seed(), child));
-        predictor.math_threads = self.math_threads;
+        (predictor.math_threads, predictor.origin) = (self.math_threads, self.origin.clone());
         predictor.optional = self.optional.as_ref().map(|optional| optional.unplanned());
         Ok(predictor)
     }

@@ -8,6 +8,7 @@ mod engine;
 mod fork;
 pub mod hosted;
 mod inputs;
+pub(crate) mod lengths;
 mod predictor;
 pub(crate) mod reader;
 mod stream;

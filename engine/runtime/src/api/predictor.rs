@@ -11,7 +11,7 @@ use crate::api::Engine;
 use crate::base::config::MOST_THREADS;
 use crate::base::{Device, Error, Result, ensure, list};
 use crate::exec::{OrderedStates, Owner, PendingRun, Run};
-use crate::graph::{Graph, Input, ValueInfo};
+use crate::graph::{Graph, Input, Origin, ValueInfo};
 use crate::operator::host::{Kernel, PredictorSettings, RunSettings, derive_seed};
 use crate::plan::{Plan, PlanOptions};
 use crate::tensor::{Tensor, Tensors};
@@ -62,6 +62,7 @@ pub struct Predictor {
     states: Arc<OrderedStates>,
     pub(super) settings: Arc<PredictorSettings>,
     pub(super) math_threads: Option<usize>,
+    pub(super) origin: Arc<Origin>,
     seed: u64,
     /// How many of each it has had, for their seeds.
     runs: AtomicU64,
@@ -83,7 +84,7 @@ impl Predictor {
         let device_outputs = device_outputs.as_slice().into();
         let settings = Arc::new(PredictorSettings { device, device_outputs, ..settings });
         let options = PlanOptions { survives_fork, ..plan_options(engine) };
-        let optional = OptionalInputs::of(&graph);
+        let (optional, origin) = (OptionalInputs::of(&graph), Origin::of(&graph));
         let mut plan = Arc::new(Plan::new(graph, &settings, options)?);
         // Two plans would split the ordered state between them.
         if let Some(optional) = optional.as_ref().filter(|_| !plan.ordered_steps.is_empty()) {
@@ -92,6 +93,7 @@ impl Predictor {
         }
         let mut predictor = Self::over(engine, plan, settings, seed);
         (predictor.optional, predictor.math_threads) = (optional, math_threads);
+        predictor.origin = origin.into();
         Ok(predictor)
     }
 
@@ -102,8 +104,8 @@ impl Predictor {
         seed: u64,
     ) -> Self {
         let (states, engine) = (OrderedStates::new(&plan, engine.scheduler()), engine.clone());
-        let (optional, math_threads, runs, clones) = Default::default();
-        Self { plan, optional, states, settings, math_threads, seed, runs, clones, engine }
+        let (optional, math_threads, origin, runs, clones) = Default::default();
+        Self { plan, optional, states, settings, math_threads, origin, seed, runs, clones, engine }
     }
 
     /// The inputs that a run must be given.
@@ -198,6 +200,10 @@ impl Predictor {
         batches: I,
         clones: usize,
     ) -> Result<impl Iterator<Item = Result<(Tensors, Tensors)>>> {
+        self.check_clones(clones).map(|()| Stream::new(self, batches.into_iter(), clones))
+    }
+
+    pub(crate) fn check_clones(&self, clones: usize) -> Result<()> {
         ensure!((1..=MOST_THREADS).contains(&clones), "clones must be 1 to {MOST_THREADS}");
         if let Some(node) = self.ordered_node().filter(|_| clones > 1) {
             return Err(Error::invalid(format_args!(
@@ -205,7 +211,7 @@ impl Predictor {
                  so it cannot run on {clones} clones"
             )));
         }
-        Ok(Stream::new(self, batches.into_iter(), clones))
+        Ok(())
     }
 
     fn prepare<N: AsRef<str>>(
@@ -284,6 +290,15 @@ impl Predictor {
         &self.engine
     }
 
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// Whether a failed run can be repeated, since no operator with effects has been called in it.
+    pub(crate) fn may_run_again(&self, error: &Error) -> bool {
+        !self.plan.has_had_effects(error.node())
+    }
+
     pub(crate) fn meter(&self) -> Option<&Meter> {
         self.settings.meter.as_deref()
     }
@@ -306,6 +321,42 @@ impl Predictor {
     }
 }
 
+/// What jobs need.
+#[cfg(feature = "tensor-files")]
+impl Predictor {
+    /// Like [`stream`](Self::stream), but goes on after a run has failed. An empty batch is not run.
+    pub(crate) fn outcomes(
+        &self,
+        batches: impl Iterator<Item = Result<Tensors>>,
+        clones: usize,
+    ) -> impl Iterator<Item = (Tensors, Result<Tensors>)> {
+        let mut stream = Stream::new(self, batches, clones);
+        stream.goes_on = true;
+        std::iter::from_fn(move || stream.next_outcome())
+    }
+
+    pub(crate) fn is_pure(&self) -> bool {
+        !self.plan.has_had_effects(None)
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.settings.device
+    }
+
+    /// Those of the libraries whose operators it calls, in order.
+    #[cfg(feature = "parquet")]
+    pub(crate) fn plugin_digests(&self) -> std::collections::BTreeSet<u64> {
+        let kernels = self.plan.all_steps().into_iter().filter_map(|step| step.kernel());
+        kernels.filter_map(|kernel| kernel.operator.plugin.digest.get().copied()).collect()
+    }
+
+    /// Leaves out the seeds of so many runs, which an earlier process may have used.
+    #[cfg(feature = "parquet")]
+    pub(crate) fn skip_seeds(&self, runs: u64) {
+        self.runs.fetch_add(runs, Relaxed);
+    }
+}
+
 fn plan_options(engine: &Engine) -> PlanOptions<'_> {
     PlanOptions { skipped_passes: &engine.config().skip_passes, ..PlanOptions::default() }
 }
@@ -315,6 +366,7 @@ impl Clone for Predictor {
         let (plan, settings) = (self.plan.clone(), self.settings.clone());
         let mut clone = Self::over(&self.engine, plan, settings, self.clone_seed());
         (clone.optional, clone.math_threads) = (self.optional.clone(), self.math_threads);
+        clone.origin = self.origin.clone();
         clone
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Stream<'p, I> {
     batches: I,
     /// Set once they have ended, or anything has failed.
     is_closed: bool,
+    /// Whether only a failure of the source closes it.
+    pub(super) goes_on: bool,
     clones: usize,
     /// In order. Finished runs wait here for earlier ones, but never more than `clones` of them.
     window: VecDeque<(Tensors, Progress)>,
@@ -29,7 +31,14 @@ enum Progress {
 
 impl<'p, I: Iterator<Item = Result<Tensors>>> Stream<'p, I> {
     pub(crate) fn new(predictor: &'p Predictor, batches: I, clones: usize) -> Self {
-        Self { predictor, batches, is_closed: false, clones, window: VecDeque::new() }
+        Self {
+            predictor,
+            batches,
+            is_closed: false,
+            goes_on: false,
+            clones,
+            window: VecDeque::new(),
+        }
     }
 
     /// Notes the runs that have ended, and counts the others, which will wake `context`.
@@ -42,7 +51,7 @@ impl<'p, I: Iterator<Item = Result<Tensors>>> Stream<'p, I> {
             {
                 *progress = Progress::Ended(result);
             }
-            self.is_closed |= matches!(progress, Progress::Ended(Err(_)));
+            self.is_closed |= !self.goes_on && matches!(progress, Progress::Ended(Err(_)));
             running += usize::from(matches!(progress, Progress::Running(_)));
         }
         running
@@ -52,7 +61,11 @@ impl<'p, I: Iterator<Item = Result<Tensors>>> Stream<'p, I> {
         match self.batches.next() {
             None => self.is_closed = true,
             Some(Err(error)) => {
+                self.is_closed = true;
                 self.window.push_back((Tensors::default(), Progress::Ended(Err(error))))
+            }
+            Some(Ok(batch)) if self.goes_on && batch.entries.is_empty() => {
+                self.window.push_back((batch, Progress::Ended(Ok(Tensors::default()))));
             }
             Some(Ok(batch)) => {
                 let run = self.predictor.run_async(batch.clone(), &RunOptions::default());
@@ -79,6 +92,15 @@ impl<'p, I: Iterator<Item = Result<Tensors>>> Stream<'p, I> {
         }
     }
 
+    pub(super) fn next_outcome(&mut self) -> Option<(Tensors, Result<Tensors>)> {
+        let (batch, progress) = pollster::block_on(future::poll_fn(|it| self.poll_front(it)))?;
+        let result = match progress {
+            Progress::Ended(result) => result,
+            Progress::Running(nested) => nested.wait(),
+        };
+        Some((batch, result))
+    }
+
     /// Cancels the later runs, and keeps the error as every later answer.
     fn fail(&mut self, error: Error) -> Error {
         self.is_closed = true;
@@ -91,11 +113,7 @@ impl<I: Iterator<Item = Result<Tensors>>> Iterator for Stream<'_, I> {
     type Item = Result<(Tensors, Tensors)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let (batch, progress) = pollster::block_on(future::poll_fn(|it| self.poll_front(it)))?;
-        let result = match progress {
-            Progress::Ended(result) => result,
-            Progress::Running(nested) => nested.wait(),
-        };
+        let (batch, result) = self.next_outcome()?;
         Some(match result {
             Ok(outputs) => Ok((batch, outputs)),
             Err(error) => Err(self.fail(batch.blame(error))),

@@ -120,6 +120,13 @@ impl Error {
         self
     }
 
+    /// Puts what the user can do after the message.
+    #[cfg(feature = "tensor-files")]
+    pub(crate) fn with_advice(mut self, advice: &str) -> Self {
+        self.0.message = format!("{}; {advice}", self.0.message);
+        self
+    }
+
     /// Names the node, unless the error already has one.
     #[cold]
     pub(crate) fn arising_in(mut self, origin: impl FnOnce() -> Origin) -> Self {

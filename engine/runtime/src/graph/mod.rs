@@ -3,6 +3,7 @@
 mod attr;
 pub(crate) mod extent;
 mod names;
+mod origin;
 mod unsupported;
 mod value;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 pub use self::attr::Attr;
 pub(crate) use self::names::{Names, Target};
+pub(crate) use self::origin::{Digest, Origin};
 pub(crate) use self::unsupported::Unsupported;
 pub use self::value::{Dim, Input, ValueInfo};
 pub(crate) use self::value::{container_name, item_types};

@@ -13,8 +13,9 @@ use crate::graph::Input;
 pub struct DataOptions {
     /// An input's name, and the columns, keys or arrays that fill it. These are separated by commas,
     /// and each is a name, a position from 1, or an inclusive range such as `a..d`, `2..5` or `2..`.
+    /// A name with dots reaches into JSON objects and Parquet structs.
     pub columns: Vec<(String, String)>,
-    /// In place of the extension: `txt`, `csv`, `tsv`, `jsonl`, `npy`, `npz` or `safetensors`.
+    /// In place of the extension: `txt`, `csv`, `tsv`, `jsonl`, `parquet`, `npy`, `npz` or `safetensors`.
     pub format: Option<String>,
     /// What separates a table's cells.
     pub delimiter: Option<char>,
@@ -36,7 +37,7 @@ impl Reader {
     /// | Data set | A record is |
     /// |---|---|
     /// | `.txt` | A line |
-    /// | `.csv`, `.tsv` | A row |
+    /// | `.csv`, `.tsv`, `.parquet` | A row |
     /// | `.jsonl` | An object |
     /// | `.npy`, `.npz`, `.safetensors` | A position of the arrays' first axis |
     /// | A folder | A file's `content` and `name` |
@@ -63,6 +64,18 @@ impl Reader {
         inputs: &[Input],
         options: &DataOptions,
     ) -> Result<Self> {
-        Ok(Self::over(engine, data::open(path.as_ref(), inputs, options)?))
+        Self::open_all(engine, [path], inputs, options)
+    }
+
+    /// Like [`open`](Self::open), for several files one after another. Each has its own header, and
+    /// may have its own format. All but pipes are checked before the first record is read.
+    pub fn open_all(
+        engine: &Engine,
+        paths: impl IntoIterator<Item: AsRef<Path>>,
+        inputs: &[Input],
+        options: &DataOptions,
+    ) -> Result<Self> {
+        let paths: Vec<_> = paths.into_iter().map(|path| path.as_ref().into()).collect();
+        Ok(Self::over(engine, data::open(&paths, inputs, options)?))
     }
 }

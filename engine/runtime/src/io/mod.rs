@@ -10,6 +10,7 @@
 
 mod data_file;
 mod graph_file;
+mod kept;
 mod location;
 mod narrow;
 mod numbers;
@@ -20,10 +21,16 @@ mod testing;
 
 #[cfg(any(feature = "hub", feature = "tensor-files"))]
 mod atomic;
+#[cfg(feature = "tensor-files")]
+mod job;
+#[cfg(feature = "parquet")]
+mod parquet;
 #[cfg(any(feature = "pipeline", feature = "tensor-files"))]
 mod text;
 
 pub use data_file::DataOptions;
+#[cfg(feature = "tensor-files")]
+pub use job::{Job, JobEvent, JobReport, StartedJob};
 pub use location::fetch;
 pub use output_file::OutputFile;
 
@@ -46,7 +53,7 @@ macro_rules! unless_enabled {
 #[cfg(feature = "tensor-files")]
 mod data;
 unless_enabled!("tensor-files", mod data {
-    fn open(&std::path::Path, &[crate::graph::Input], &crate::io::DataOptions) -> Box<dyn crate::api::reader::Stage>;
+    fn open(&[std::path::PathBuf], &[crate::graph::Input], &crate::io::DataOptions) -> Box<dyn crate::api::reader::Stage>;
 });
 
 #[cfg(feature = "hub")]
@@ -73,6 +80,14 @@ unless_enabled!("tensor-files", mod tensors {
     fn decode(&[u8], &str, &str, Option<&crate::graph::Input>) -> crate::tensor::Tensor;
     fn prepare(&std::path::Path, &str) -> Box<dyn crate::io::output_file::Sink>;
 });
+
+#[cfg(all(feature = "tensor-files", not(feature = "parquet")))]
+fn without_parquet() -> Error {
+    Error::unsupported(
+        "this build leaves Parquet out; install the whole command with `cargo install --locked \
+         --path engine/cli`, or in Rust turn on opweave's `parquet` feature",
+    )
+}
 
 /// A failure of a disk or a server, which may pass.
 fn unavailable(cause: impl std::fmt::Display) -> Error {

@@ -4,17 +4,40 @@ use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
 
+use super::kept::{Column, Kept};
 use super::location::Location;
 use super::tensors;
 use crate::base::{Error, Result};
-use crate::tensor::{Tensor, Tensors};
+use crate::graph::ValueInfo;
+use crate::tensor::{DType, Tensor, Tensors};
 
 /// A tensor and its name.
 pub(super) type Named<'a> = (&'a str, &'a Tensor);
 
+/// The sizes of a value's nested lists.
+pub(super) fn axes(tensor: &Tensor) -> &[usize] {
+    if matches!(tensor.dtype(), DType::Map | DType::None) { &[] } else { tensor.shape() }
+}
+
+/// The size of the first axis, if all have the same. Otherwise a format with rows writes them as one.
+pub(super) fn shared_rows(tensors: &[Named<'_>]) -> Option<usize> {
+    let mut first_axes = tensors.iter().map(|(_, tensor)| axes(tensor).first());
+    first_axes.next().flatten().filter(|&rows| first_axes.all(|n| n == Some(rows))).copied()
+}
+
 /// A file of one format, which has no name until it is finished.
 pub(super) trait Sink: Send + Sync {
     fn append(&mut self, batch: &[Named<'_>]) -> Result<()>;
+
+    /// Tells it beforehand what is known of its columns.
+    fn declare(&mut self, _kept: &[Column], _outputs: &[ValueInfo]) {}
+
+    /// Adds rows that start with kept columns.
+    fn append_beside(&mut self, kept: &[Kept<'_>], batch: &[Named<'_>]) -> Result<()> {
+        let stacked = kept.iter().map(Kept::stacked).collect::<Result<Vec<_>>>()?;
+        let named = kept.iter().map(|kept| &*kept.column.name).zip(&stacked);
+        self.append(&named.chain(batch.iter().copied()).collect::<Vec<_>>())
+    }
 
     /// Takes all that the file will hold.
     fn set(&mut self, tensors: &[Named<'_>]) -> Result<()> {
@@ -32,6 +55,9 @@ pub(super) trait Sink: Send + Sync {
 /// | `.npz` | NumPy arrays that need no pickle; `bf16` is widened to `f32` |
 /// | `.safetensors` | Any type but strings |
 /// | `.jsonl` | An object for each position of the first axis if all tensors share it, or else one object. NaN and the infinities become strings |
+/// | `.parquet` | The same rows, in which a vector is a list. It needs the feature `parquet` |
+///
+/// The path `-` is standard output, which gets JSON Lines as the batches come.
 ///
 /// In JSON a sequence is an array, a map an object, and none `null`. The other formats hold a
 /// sequence `y` as `y.0`, `y.1` and so on, and maps as `y.keys` with a row of `y` for each. A
@@ -93,7 +119,7 @@ impl OutputFile {
         self.sink?.finish().map_err(self.location.blame())
     }
 
-    fn attempt(&mut self, step: impl FnOnce(&mut dyn Sink) -> Result<()>) -> Result<()> {
+    pub(super) fn attempt(&mut self, step: impl FnOnce(&mut dyn Sink) -> Result<()>) -> Result<()> {
         let sink = self.sink.as_mut().map_err(|error| error.clone())?;
         let result = step(&mut **sink).map_err(self.location.blame());
         result.inspect_err(|error| self.sink = Err(error.clone()))

@@ -7,27 +7,39 @@ use crate::tensor::memory::out_of_memory;
 
 pub(super) fn decode(bytes: &[u8]) -> Result<String> {
     let mut text = String::new();
-    match decode_more(&mut UTF_8.new_decoder(), bytes, true, &mut text, "save the file as UTF-8") {
+    match decode_more(
+        &mut UTF_8.new_decoder(),
+        &mut &*bytes,
+        true,
+        &mut text,
+        ("save the file as UTF-8", None),
+    ) {
         Ok(()) => Ok(text),
         Err(error) => Err(error.context(line_at(&text, text.len()))),
     }
 }
 
-/// Appends the next bytes to `text`, up to the first that is not text. `advice` is for that error.
+/// Appends the next bytes to `text`, up to the first that is not text. `advice` is for that error,
+/// and `stand_in` takes the place of what is wrong, so that the rest of `bytes` can follow.
 pub(super) fn decode_more(
     decoder: &mut Decoder,
-    bytes: &[u8],
+    bytes: &mut &[u8],
     is_last: bool,
     text: &mut String,
-    advice: &str,
+    (advice, stand_in): (&str, Option<&str>),
 ) -> Result<()> {
     let start = text.len();
     let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
     text.try_reserve(room.unwrap_or(usize::MAX)).map_err(out_of_memory)?;
-    let (result, _) = decoder.decode_to_string_without_replacement(bytes, text, is_last);
+    let (result, read) = decoder.decode_to_string_without_replacement(bytes, text, is_last);
+    *bytes = &bytes[read..];
+    text.extend(stand_in.filter(|_| result != DecoderResult::InputEmpty));
     // Binary data, or UTF-16 without its mark, can happen to be valid UTF-8.
     if let Some(offset) = text[start..].find('\0') {
-        text.truncate(start + offset);
+        match stand_in {
+            Some(mark) => *text = text.replace('\0', mark),
+            None => text.truncate(start + offset),
+        }
         return Err(Error::invalid(
             "a NUL character is not text; if the file is UTF-16, save it as UTF-8",
         ));

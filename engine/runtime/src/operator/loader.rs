@@ -10,6 +10,7 @@ use super::library::{Fingerprint, LibraryFile};
 use super::options::{self, Options};
 use super::{Instance, Operator, Registry, Resources, isolation};
 use crate::base::{Config, Error, Isolation, Result, ensure, log_safely};
+use crate::graph::Digest;
 
 /// How a plugin library is loaded.
 #[derive(Clone, Debug, Default)]
@@ -132,6 +133,7 @@ unsafe fn load_with(
     let (instance, operators) =
         unsafe { place.start(resources, config, &options, is_replaceable)? };
     _ = copy.map(|copy| instance.copy.set(copy));
+    _ = instance.digest.set(digest(content, &options, &instance));
     registry.add(instance.clone(), operators, replaced.map(|at| &libraries[at].instance))?;
     libraries.push(Loaded {
         content,
@@ -142,6 +144,16 @@ unsafe fn load_with(
     });
     replaced.map(|at| libraries.remove(at));
     Ok(instance)
+}
+
+fn digest(content: Fingerprint, options: &Options, instance: &Instance) -> u64 {
+    let declared = instance.secret_options.get().map_or(&[][..], Vec::as_slice);
+    let mut digest = Digest::default();
+    for (name, value) in options.iter().filter(|it| !options::reveals_secret(it.0, it.1, declared))
+    {
+        digest.add(name).add(value);
+    }
+    digest.add(content.1.to_le_bytes()).finish()
 }
 
 /// Sets up in a new engine each library of the engine that this process was forked from, with the code

@@ -45,6 +45,8 @@ pub(crate) struct Instance {
     pub(crate) copy: OnceLock<library::HiddenCopy>,
     /// The options that it has asked for as secrets.
     pub(crate) secret_options: OnceLock<Vec<String>>,
+    /// For a library: a hash of its file, and of its options that are no secrets.
+    pub(crate) digest: OnceLock<u64>,
     /// For an isolated plugin, of which this is only the stand-in: who runs its workers.
     pub(crate) supervisor: Option<isolation::Supervisor>,
 }
@@ -60,8 +62,9 @@ impl Instance {
         raw: abi::Plugin,
         supervisor: Option<isolation::Supervisor>,
     ) -> Self {
-        let (session, (copy, secret_options)) = (Arc::new(Session { name }), Default::default());
-        Self { session, raw, copy, secret_options, supervisor }
+        let (session, (copy, secret_options, digest)) =
+            (Arc::new(Session { name }), Default::default());
+        Self { session, raw, copy, secret_options, digest, supervisor }
     }
 
     pub(crate) fn check_flags(&self, flags: u32, known: u32) -> Result<()> {

@@ -34,6 +34,18 @@ impl Span {
         Self { first: place.clone(), last: place, progress }
     }
 
+    /// The file of the first record, and its line or row unless it is the whole file.
+    #[cfg(feature = "tensor-files")]
+    pub(crate) fn place(&self) -> (&str, Option<(&'static str, u64)>) {
+        (&self.first.file, self.first.part)
+    }
+
+    /// Puts the first record's line or row in front of an error.
+    #[cfg(feature = "tensor-files")]
+    pub(crate) fn in_file(&self, error: Error) -> Error {
+        self.first.part.iter().fold(error, |it, (unit, at)| it.context(format_args!("{unit} {at}")))
+    }
+
     /// From the start of this one to the end of `other`.
     pub(crate) fn to(&self, other: &Self) -> Self {
         Self { first: self.first.clone(), ..other.clone() }

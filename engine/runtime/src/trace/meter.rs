@@ -26,11 +26,11 @@ pub(crate) struct Label<'a> {
 /// Where the times of a run's calls go. A run that has none pays one branch for each call.
 pub(crate) struct Meter {
     recorder: Option<Arc<Recorder>>,
-    /// By operator.
-    totals: Option<Mutex<HashMap<String, Total>>>,
+    /// By operator, and then by node.
+    totals: Option<Mutex<HashMap<String, HashMap<String, Total>>>>,
 }
 
-/// All calls of one operator.
+/// All calls of one operator under one name.
 #[derive(Clone, Default)]
 pub(crate) struct Total {
     pub(crate) calls: u64,
@@ -68,8 +68,8 @@ impl Meter {
         self.count(label, end - start);
     }
 
-    /// The totals so far, by operator.
-    pub(crate) fn totals(&self) -> HashMap<String, Total> {
+    /// The totals so far, by operator and then by node.
+    pub(crate) fn totals(&self) -> HashMap<String, HashMap<String, Total>> {
         self.totals.as_ref().map(|totals| totals.lock().clone()).unwrap_or_default()
     }
 
@@ -81,17 +81,23 @@ impl Meter {
     }
 
     fn count(&self, label: Label<'_>, time: Duration) {
-        self.change(label.operator, |total| {
+        self.change(label, |total| {
             total.calls += 1;
             total.on_host += time;
         });
     }
 
-    fn change(&self, operator: &Name, change: impl FnOnce(&mut Total)) {
+    fn change(&self, Label { node, operator }: Label<'_>, change: impl FnOnce(&mut Total)) {
         let Some(mut totals) = self.totals.as_ref().map(Mutex::lock) else { return };
-        match totals.get_mut(operator.as_str()) {
+        match totals.get_mut(operator.as_str()).and_then(|it| it.get_mut(node.as_str())) {
             Some(total) => change(total),
-            None => change(totals.entry(operator.to_string()).or_default()),
+            None => change(
+                totals
+                    .entry(operator.to_string())
+                    .or_default()
+                    .entry(node.to_string())
+                    .or_default(),
+            ),
         }
     }
 }
@@ -117,7 +123,8 @@ impl GpuWork {
     /// The work, or a part of it, had the stream for this time.
     pub(crate) fn ran(&self, stream: &Name, time: Range<Instant>) {
         if let Some(operator) = &self.operator {
-            self.meter.change(operator, |total| total.on_gpu += time.end - time.start);
+            let label = Label { node: &self.name, operator };
+            self.meter.change(label, |total| total.on_gpu += time.end - time.start);
         }
         if let Some(recorder) = &self.meter.recorder {
             let track = Track::Named(stream.clone());

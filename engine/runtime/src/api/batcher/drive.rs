@@ -131,6 +131,11 @@ impl Shared {
     pub(super) fn new(predictor: Predictor, options: &BatchOptions) -> Result<Arc<Self>> {
         let rows = (options.max_batch > 1).then(|| Rows::of(&predictor)).transpose();
         let rows = rows.map_err(|error| error.context("the graph cannot be batched"))?;
+        if rows.is_some() && predictor.plan.has_had_effects(None) {
+            let why =
+                "an operator of the graph is not pure, so one bad run can fail its whole batch";
+            log_safely(|| tracing::warn!("{why}"));
+        }
         let concurrency = match options.concurrency {
             // Each run ends on its caller's stack, so none needs the thread.
             _ if predictor.settings.resources.is_naive => usize::MAX,
@@ -265,8 +270,9 @@ impl Shared {
             if !may_start {
                 return Some(Job::HandOver);
             }
-            let (members, helper) =
-                (queue.next_batch(self.options.max_batch)?, self.helper.clone());
+            let may_join = self.rows.as_ref().is_some_and(Rows::may_join);
+            let members = queue.next_batch(if may_join { self.options.max_batch } else { 1 })?;
+            let helper = self.helper.clone();
             let (is_set, run, canceller) = Default::default();
             let signal = Arc::new(Signal { members, is_set, helper });
             running.push(Arc::new(Batch { signal, began: Instant::now(), run, canceller }));
@@ -395,7 +401,7 @@ impl Shared {
 
     /// Whether some members of a failed batch might succeed without the others, and can safely run again.
     fn may_retry(&self, error: &Error) -> bool {
-        !is_impersonal(error) && !self.predictor.plan.has_had_effects(error.node())
+        !is_impersonal(error) && self.predictor.may_run_again(error)
     }
 }
 
@@ -419,8 +425,8 @@ fn for_all(error: Error, members: usize) -> Error {
     let told = Error::new(
         if is_invalid { ErrorKind::Unavailable } else { error.kind() },
         format_args!(
-            "a batch of {members} runs failed, and is not run again since an operator with effects \
-             has run; the log has the cause"
+            "a batch of {members} runs failed, and is not run again since an operator that is not pure \
+             may have had its effects; the log has the cause"
         ),
     );
     error.origin().into_iter().fold(told, |told, origin| told.arising_in(|| origin.clone()))

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::BatchOptions;
 use super::request::Request;
+use crate::api::lengths;
 use crate::base::{Error, ErrorKind, Result};
 
 /// How much the latest batch counts in the averages.
@@ -59,8 +60,8 @@ impl Queue {
         let left = deadline.saturating_duration_since(request.arrived).as_secs_f64();
         if self.margin * wait + batch > left {
             return refuse(format!(
-                "the queue is too long: the run would end in about {:.1} ms, and its deadline is in {:.1} ms",
-                (wait + batch) * 1e3,
+                "the queue is too long: the run could take up to {:.1} ms, and its deadline is in {:.1} ms",
+                (self.margin * wait + batch) * 1e3,
                 left * 1e3
             ));
         }
@@ -89,7 +90,7 @@ impl Queue {
         }
         let first = self.requests.pop_front()?;
         let (key, priority) = (first.key, first.options.priority);
-        let lengths = first.length * 4 / 5..=first.length * 5 / 4;
+        let lengths = lengths::like(first.length);
         let mut room = key.map_or(0, |_| max_batch.saturating_sub(first.rows));
         let (mut members, mut at) = (vec![first], 0);
         let is_candidate = |it: &&Arc<Request>| it.options.priority == priority;

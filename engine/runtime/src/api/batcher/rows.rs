@@ -6,20 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::request::Request;
-use crate::api::Predictor;
+use crate::api::{Predictor, lengths};
 use crate::base::{Device, Error, Result, ensure};
-use crate::graph::{Dim, Input};
+use crate::graph::{Dim, Input, ValueInfo};
 use crate::tensor::memory::Pool;
 use crate::tensor::{DType, Tensor, Tensors};
-
-/// Shorter texts cost little, and longer strings are cut off or are no texts.
-const LENGTHS: (usize, usize) = (16, 4096);
 
 pub(super) struct Rows {
     /// For each input: whether it has the rows. The others must be equal throughout a batch.
     is_joined: Vec<bool>,
     hasher: RandomState,
     is_on_cpu: bool,
+    /// Whether the outputs are known to have the rows, by their shapes or from a run that went alone.
+    is_proven: AtomicBool,
     /// Set once an output has had no row for each of the batch's. It could again have them by chance.
     has_failed: AtomicBool,
 }
@@ -77,7 +76,20 @@ impl Rows {
         let is_joined: Vec<_> = inputs.iter().map(has_rows).collect();
         ensure!(is_joined.contains(&true), "no input has a first axis of open size");
         let is_on_cpu = predictor.settings.device == Device::Cpu;
-        Ok(Self { is_joined, hasher: RandomState::new(), is_on_cpu, has_failed: false.into() })
+        let is_known =
+            |it: &ValueInfo| name(it.shape.as_deref()).is_some_and(|it| Some(it) == rows);
+        let is_proven = predictor.outputs().iter().all(is_known).into();
+        Ok(Self {
+            is_joined,
+            is_proven,
+            hasher: RandomState::new(),
+            is_on_cpu,
+            has_failed: false.into(),
+        })
+    }
+
+    pub(super) fn may_join(&self) -> bool {
+        self.is_proven.load(Relaxed) && !self.has_failed.load(Relaxed)
     }
 
     /// Copies the inputs that a whole batch takes from its first member, if they are only lent. That
@@ -89,7 +101,7 @@ impl Rows {
 
     /// How many rows a run has, and a hash of all that its batch must share. `None` if it cannot join one.
     pub(super) fn classify(&self, inputs: &[Tensor]) -> Option<(usize, u64)> {
-        (inputs.len() == self.is_joined.len() && !self.has_failed.load(Relaxed)).then_some(())?;
+        (inputs.len() == self.is_joined.len()).then_some(())?;
         let (mut rows, mut hasher) = (None, self.hasher.build_hasher());
         for (tensor, &is_joined) in inputs.iter().zip(&self.is_joined) {
             tensor.dtype().name().hash(&mut hasher);
@@ -108,12 +120,10 @@ impl Rows {
         Some((rows?, hasher.finish()))
     }
 
-    /// The length of a run's longest text. A tokenizer pads a batch to its longest, which on a CPU
-    /// costs more than a larger batch gains. So only texts of about one length share a batch there.
+    /// The [length](lengths) of a run's longest text, if that matters.
     pub(super) fn length(&self, inputs: &[Tensor]) -> usize {
         let joined = inputs.iter().zip(&self.is_joined).filter(|it| *it.1 && self.is_on_cpu);
-        let texts = joined.filter(|it| it.0.dtype() == DType::String).flat_map(|it| it.0.strings());
-        texts.flatten().map(<[u8]>::len).max().unwrap_or(0).clamp(LENGTHS.0, LENGTHS.1)
+        lengths::longest(joined.map(|it| it.0))
     }
 
     /// The inputs of a batch, whose members have the same key.
@@ -145,8 +155,9 @@ impl Rows {
             }
             dtype => !dtype.is_container() && it.shape().first() == Some(&rows),
         };
-        if members[0].key.is_some() && !outputs.iter().all(|(_, tensor)| has_rows(tensor)) {
-            self.has_failed.store(true, Relaxed);
+        if members[0].key.is_some() {
+            let fits = outputs.iter().all(|(_, tensor)| has_rows(tensor));
+            if fits { &self.is_proven } else { &self.has_failed }.store(true, Relaxed);
         }
         if members.len() == 1 {
             return Ok(vec![outputs]);

@@ -1,5 +1,6 @@
 //! The batch stage.
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 
 use super::{Feed, Stage};
@@ -32,30 +33,32 @@ impl Batch {
         self.records.push(record);
         Ok(())
     }
+}
 
-    fn stack(&self, first: &Tensors, last: &Tensors, feed: Feed<'_>) -> Result<Tensors> {
-        let stack = |(column, (name, _)): (usize, &(Arc<str>, _))| {
-            let memory = |bytes| match feed.buffers {
-                Some(buffers) => buffers.lend(column, bytes),
-                None => feed.pool.storage(bytes),
-            };
-            let rows = self.records.iter().map(|record| &record.entries[column].1);
-            let joined = match &first.entries[column].1 {
-                it if it.dtype() == DType::Sequence => {
-                    Tensor::sequence(rows.flat_map(Tensor::items).flatten().collect())?
-                }
-                it if it.dtype().is_container() => {
-                    ensure!(self.size == 1, "`{name}` is {it}, which needs batches of one");
-                    it.clone()
-                }
-                _ => Tensor::stack(rows, memory)?,
-            };
-            Ok((name.clone(), joined))
+/// Makes a batch of one or more records, which have the same names, types and shapes.
+pub(crate) fn stack(records: &[impl Borrow<Tensors>], feed: Feed<'_>) -> Result<Tensors> {
+    let (first, last) = (records[0].borrow(), records[records.len() - 1].borrow());
+    let stack = |(column, (name, _)): (usize, &(Arc<str>, _))| {
+        let memory = |bytes| match feed.buffers {
+            Some(buffers) => buffers.lend(column, bytes),
+            None => feed.pool.storage(bytes),
         };
-        let entries = first.entries.iter().enumerate().map(stack).collect::<Result<_>>()?;
-        let span = first.span.as_ref().zip(last.span.as_ref()).map(|(first, last)| first.to(last));
-        Ok(Tensors { entries, span })
-    }
+        let rows = records.iter().map(|record| &record.borrow().entries[column].1);
+        let joined = match &first.entries[column].1 {
+            it if it.dtype() == DType::Sequence => {
+                Tensor::sequence(rows.flat_map(Tensor::items).flatten().collect())?
+            }
+            it if it.dtype().is_container() => {
+                ensure!(records.len() == 1, "`{name}` is {it}, which needs batches of one");
+                it.clone()
+            }
+            _ => Tensor::stack(rows, memory)?,
+        };
+        Ok((name.clone(), joined))
+    };
+    let entries = first.entries.iter().enumerate().map(stack).collect::<Result<_>>()?;
+    let span = first.span.as_ref().zip(last.span.as_ref()).map(|(first, last)| first.to(last));
+    Ok(Tensors { entries, span })
 }
 
 impl Stage for Batch {
@@ -67,8 +70,7 @@ impl Stage for Batch {
             }
         }
         let is_wanted = self.keeps_short || self.records.len() == self.size;
-        let ends = self.records.first().zip(self.records.last()).filter(|_| is_wanted);
-        let batch = ends.map(|(first, last)| self.stack(first, last, feed));
+        let batch = (is_wanted && !self.records.is_empty()).then(|| stack(&self.records, feed));
         self.records.clear();
         batch.transpose()
     }

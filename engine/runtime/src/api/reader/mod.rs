@@ -15,6 +15,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+#[cfg(feature = "tensor-files")]
+pub(crate) use self::batch::stack;
 use self::buffers::Buffers;
 use crate::api::{Engine, Predictor};
 use crate::base::{Error, ErrorKind, Result};
@@ -41,7 +43,11 @@ pub(crate) struct Feed<'a> {
     is_unwanted: Option<&'a AtomicBool>,
 }
 
-impl Feed<'_> {
+impl<'a> Feed<'a> {
+    pub(crate) fn of(engine: &'a Engine) -> Self {
+        Self { pool: &engine.0.resources.host, buffers: None, is_unwanted: None }
+    }
+
     /// The next item of `stage`, for one that may take many before it gives one.
     fn pull(self, stage: &mut dyn Stage) -> Result<Option<Tensors>> {
         if self.is_unwanted.is_some_and(|flag| flag.load(Relaxed)) {
@@ -182,8 +188,7 @@ impl Iterator for Reader {
 
     fn next(&mut self) -> Option<Self::Item> {
         if self.end.is_none() {
-            let feed =
-                Feed { pool: &self.engine.0.resources.host, buffers: None, is_unwanted: None };
+            let feed = Feed::of(&self.engine);
             match guard(|| self.last.next(feed)) {
                 Ok(Some(item)) => return Some(Ok(item)),
                 end => self.end = Some(end.map(drop)),

@@ -17,6 +17,7 @@ pub(super) struct Columns<'a> {
 impl Columns<'_> {
     /// The positions that fill each input. Only a map may get none.
     pub(super) fn bind(&self, request: &Request) -> Result<Vec<Vec<usize>>> {
+        self.kept(request)?;
         if request.options.columns.is_empty()
             && self.names.iter().all(String::is_empty)
             && let Some(bound) = self.in_order(&request.inputs)
@@ -57,10 +58,18 @@ impl Columns<'_> {
         }
     }
 
-    /// Those that no input has chosen, from the first that has a name.
+    /// The positions of the kept ones.
+    pub(super) fn kept(&self, request: &Request) -> Result<Vec<usize>> {
+        let find =
+            |name: &String| self.position(name).map_err(|it| it.context("`keep` (`--keep`)"));
+        request.extras.keep.iter().map(find).collect()
+    }
+
+    /// Those that no input has chosen and that are not kept, from the first that has a name.
     fn free(&self, request: &Request) -> Vec<usize> {
         let chosen = |input| self.chosen(input, request).ok().flatten();
-        let taken: Vec<_> = request.inputs.iter().filter_map(chosen).flatten().collect();
+        let mut taken: Vec<_> = request.inputs.iter().filter_map(chosen).flatten().collect();
+        taken.extend(self.kept(request).unwrap_or_default());
         let first = self.names.iter().position(|name| !name.is_empty()).unwrap_or(0);
         (first..self.names.len()).filter(|at| !taken.contains(at)).collect()
     }
@@ -131,9 +140,11 @@ impl Columns<'_> {
     /// out the nameless index that pandas and R put first. Beside an id, the count fits by chance.
     fn all_for(&self, input: &Input, request: &Request) -> Option<Vec<usize>> {
         let first = self.names.iter().position(|name| !name.is_empty())?;
-        let names = &self.names[first..];
+        // A sole column may be kept too.
+        let all = if first + 1 == self.names.len() { vec![first] } else { self.free(request) };
+        let names: Vec<_> = all.iter().map(|&at| &self.names[at]).collect();
         let fits = names.len() == 1 || fixed_count(input) == Some(names.len());
-        if request.inputs.len() > 1 || !fits || names.iter().any(String::is_empty) {
+        if request.inputs.len() > 1 || !fits || names.iter().any(|name| name.is_empty()) {
             return None;
         }
         if names.len() > 1 {
@@ -145,7 +156,7 @@ impl Columns<'_> {
                 "no {kind} is named `{name}`, so it takes {names} in this order"
             ));
         }
-        Some((first..self.names.len()).collect())
+        Some(all)
     }
 
     /// Deals nameless columns out to the inputs, if there is one for each input or for each element.
@@ -205,7 +216,7 @@ impl Columns<'_> {
     }
 }
 
-/// How many inputs would find a name of theirs among these cells. A cell without a letter is taken
+/// How many inputs and kept columns would find a name of theirs among these cells. A cell without a letter is taken
 /// for data, and so is a lone one such as `x1`.
 pub(super) fn count_named<'a>(cells: impl Iterator<Item = &'a str>, request: &Request) -> usize {
     let words: Vec<_> = cells.filter(|cell| cell.contains(char::is_alphabetic)).collect();
@@ -218,6 +229,7 @@ pub(super) fn count_named<'a>(cells: impl Iterator<Item = &'a str>, request: &Re
         }
     };
     request.inputs.iter().filter(is_named).count()
+        + request.extras.keep.iter().filter(|name| has(name)).count()
 }
 
 pub(super) fn is_map(input: &Input) -> bool {

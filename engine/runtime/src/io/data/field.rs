@@ -7,6 +7,7 @@ use opweave_plugin::__private::{narrow, widen};
 use super::nested::Entries;
 use crate::base::{Error, Result, ensure};
 use crate::graph::{Dim, Input};
+use crate::io::kept::Column;
 use crate::io::narrow::SmallFloat;
 use crate::io::numbers::{integer_bytes, integer_range};
 use crate::tensor::memory::Storage;
@@ -23,12 +24,32 @@ pub(super) struct Field {
     shape: Vec<usize>,
     /// For a map, what it has in place of elements.
     map: Option<Box<Entries>>,
+    /// Whether it has been given a shape. A kept field that has none is null.
+    pub(super) is_set: bool,
 }
 
 impl Field {
     pub(super) fn new(input: &Input) -> Self {
         let (name, map) = (input.name().into(), Entries::of(input).map(Box::new));
-        Self { name, input: input.clone(), bytes: vec![], bounds: vec![0], shape: vec![], map }
+        Self {
+            name,
+            input: input.clone(),
+            bytes: vec![],
+            bounds: vec![0],
+            shape: vec![],
+            map,
+            is_set: false,
+        }
+    }
+
+    pub(super) fn kept(column: &Column) -> Self {
+        Self::new(&Input::new(&column.name, column.dtype, None))
+    }
+
+    /// Makes it one string.
+    pub(super) fn set_text(&mut self, text: &[u8]) {
+        self.push_string(text);
+        self.set_shape(&[]);
     }
 
     pub(super) fn map(&mut self) -> Option<&mut Entries> {
@@ -45,6 +66,7 @@ impl Field {
     }
 
     pub(super) fn clear(&mut self) {
+        self.is_set = false;
         self.bytes.clear();
         self.bounds.truncate(1);
         self.map().map(Entries::clear);
@@ -103,13 +125,14 @@ impl Field {
     }
 
     pub(super) fn set_shape(&mut self, shape: &[usize]) {
+        self.is_set = true;
         shape.clone_into(&mut self.shape);
     }
 
     /// Takes the input's shape for elements that came in the shape `found`. The two may differ in
     /// axes of size 1.
     pub(super) fn fit(&mut self, found: &[usize]) -> Result<()> {
-        self.shape.clear();
+        self.set_shape(&[]);
         let Some([_, wanted @ ..]) = self.input.shape() else {
             self.shape.extend_from_slice(found);
             return Ok(());

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::columns::Columns;
 use super::field::Field;
-use super::{LARGEST_RECORD, Request, Source, too_large};
+use super::{Found, LARGEST_RECORD, Request, Source, too_large};
 use crate::base::{Error, Result, ensure, list};
+use crate::io::kept::{Column, Meaning};
 use crate::io::tensors::holds_records;
 use crate::tensor::{DType, Span};
 
@@ -25,8 +26,9 @@ pub(super) struct Folder {
     /// Paths from the root, in order.
     files: Vec<PathBuf>,
     done: usize,
-    /// What each input takes.
+    /// What each input takes, and then each kept column.
     keys: Vec<Key>,
+    kept: Vec<Column>,
 }
 
 impl Folder {
@@ -35,23 +37,28 @@ impl Folder {
             request.options.format.is_none() && request.options.encoding.is_none(),
             "a folder has no format or encoding; its files are byte strings"
         );
-        let keys = bind(request)?;
-        let (mut files, mut left_out) = walk(root)?;
-        files.sort_unstable();
-        left_out.sort_unstable();
+        let mut keys = bind(request)?;
+        let (files, left_out) = walk(root)?;
         refuse_data_sets(&files, &keys, request)?;
         if !left_out.is_empty() {
             let names = list(left_out.iter().map(|path| path.display()));
             request.warn(format_args!("left out as hidden, special or links to folders: {names}"));
         }
-        let absolute = path::absolute(root).map_err(Error::invalid)?;
-        Ok(Self { root: absolute, shown: root.into(), files, done: 0, keys })
+        let mut kept = request.kept_texts();
+        for (column, at) in kept.iter_mut().zip(with_keys(|it| it.kept(request))?) {
+            column.meaning = [Meaning::Binary, Meaning::Plain][at];
+            keys.push([Key::Content, Key::Name][at]);
+        }
+        Ok(Self { root: root.into(), shown: (*request.name).into(), files, done: 0, keys, kept })
     }
+}
+
+fn with_keys<T>(work: impl FnOnce(Columns<'_>) -> T) -> T {
+    work(Columns { kind: "key", names: &["content".into(), "name".into()] })
 }
 
 /// An input takes the key of its name. If none takes the content that way, one other does.
 fn bind(request: &Request) -> Result<Vec<Key>> {
-    let columns = Columns { kind: "key", names: &["content".into(), "name".into()] };
     let mut keys = Vec::new();
     for input in &request.inputs {
         let name = input.name();
@@ -60,7 +67,7 @@ fn bind(request: &Request) -> Result<Vec<Key>> {
             "a folder gives strings, but input `{name}` is {input}"
         );
         Field::new(input).fit(&[])?;
-        keys.push(match columns.chosen(input, request)?.as_deref() {
+        keys.push(match with_keys(|it| it.chosen(input, request))?.as_deref() {
             None => None,
             Some(&[at]) => Some([Key::Content, Key::Name][at]),
             Some(_) => return Err(Error::invalid(format_args!("`{name}` can take only one key"))),
@@ -91,15 +98,15 @@ fn refuse_data_sets(files: &[PathBuf], keys: &[Key], request: &Request) -> Resul
     match guessed.zip(files.iter().find(is_data_set)) {
         None => Ok(()),
         Some(((name, _), file)) => Err(Error::invalid(format_args!(
-            "`{}` may be one record or many: for its rows, name the file itself; for each whole \
-             file, set `--column {name}=content`",
+            "`{}` may be one record or many: for its rows, name the files themselves; for each \
+             whole file, set `--column {name}=content`",
             file.display()
         ))),
     }
 }
 
 /// The files below `root`, and what is left out.
-fn walk(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+pub(in crate::io) fn walk(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     let (mut files, mut left_out, mut folders) = (vec![], vec![], vec![PathBuf::new()]);
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(root.join(&folder)).map_err(failed(&folder))? {
@@ -118,6 +125,8 @@ fn walk(root: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
             }
         }
     }
+    files.sort_unstable();
+    left_out.sort_unstable();
     Ok((files, left_out))
 }
 
@@ -129,22 +138,30 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 impl Source for Folder {
-    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>> {
+    fn read(&mut self, fields: &mut [Field]) -> Result<Found> {
         let Some(name) = self.files.get(self.done) else { return Ok(None) };
+        let mut fault = Ok(());
         for (field, key) in fields.iter_mut().zip(&self.keys) {
             match key {
                 Key::Name => field.bytes.extend_from_slice(name.as_os_str().as_bytes()),
-                Key::Content => {
-                    let read = read(&self.root.join(name), &mut field.bytes);
-                    read.map_err(|error| error.context(name.display()))?;
-                }
+                Key::Content => fault = fault.and(read(&self.root.join(name), &mut field.bytes)),
             }
             field.end_string();
             field.fit(&[])?;
         }
         self.done += 1;
         let progress = (self.done as f64 / self.files.len() as f64) as f32;
-        Ok(Some(Span::new(self.shown.join(name).to_string_lossy().into(), None, Some(progress))))
+        let file = self.shown.join(name).to_string_lossy().into();
+        Ok(Some((Span::new(file, None, Some(progress)), fault)))
+    }
+
+    fn kept(&self) -> Option<&[Column]> {
+        Some(&self.kept)
+    }
+
+    fn skip(&mut self, most: u64) -> u64 {
+        self.done = self.files.len().min(most as usize);
+        self.done as u64
     }
 }
 

@@ -9,7 +9,7 @@ use super::{Request, Source, arrays, excerpt, json};
 use crate::base::{Error, Result, ensure, list};
 use crate::io::{DataOptions, tensors};
 
-const FORMATS: [&str; 7] = ["txt", "csv", "tsv", "jsonl", "npy", "npz", "safetensors"];
+const FORMATS: [&str; 8] = ["txt", "csv", "tsv", "jsonl", "parquet", "npy", "npz", "safetensors"];
 
 pub(super) fn open(
     mut stream: Stream,
@@ -25,7 +25,11 @@ pub(super) fn open(
     };
     let has_table_options = delimiter.is_some() || decimal.is_some() || header.is_some();
     let named = match named {
-        None => tensors::recognise(stream.start()?).or(has_table_options.then_some("tsv")),
+        None => match stream.start()? {
+            // A page or the footer follows, and starts with a number.
+            [b'P', b'A', b'R', b'1', 0x15, ..] => Some("parquet"),
+            start => tensors::recognise(start).or(has_table_options.then_some("tsv")),
+        },
         // What spreadsheets and NumPy save as .txt is a table.
         Some("txt")
             if format.is_none()
@@ -40,6 +44,10 @@ pub(super) fn open(
         "a delimiter, a decimal mark and a header are options for CSV and TSV only"
     );
     Ok(match named {
+        #[cfg(feature = "parquet")]
+        Some("parquet") => Box::new(super::parquet::Rows::open(stream, request)?),
+        #[cfg(not(feature = "parquet"))]
+        Some("parquet") => return Err(crate::io::without_parquet()),
         Some("npy") => Box::new(arrays::npy(stream, request)?),
         Some("npz") => Box::new(arrays::npz(stream, request)?),
         Some("safetensors") => Box::new(arrays::safetensors(stream, request)?),
@@ -62,6 +70,7 @@ fn known(name: &str) -> Option<&'static str> {
     match name.trim_start_matches('.').to_ascii_lowercase().as_str() {
         "text" | "lines" => Some("txt"),
         "tab" => Some("tsv"),
+        "pq" | "parq" => Some("parquet"),
         "json" | "ndjson" => Some("jsonl"),
         name => FORMATS.into_iter().find(|&format| format == name),
     }
@@ -69,7 +78,7 @@ fn known(name: &str) -> Option<&'static str> {
 
 fn by_extension(extension: &str) -> Result<Option<&'static str>> {
     let advice = match extension {
-        "xlsx" | "xls" | "ods" | "parquet" | "arrow" => "save it as CSV or JSON Lines",
+        "xlsx" | "xls" | "ods" | "arrow" => "save it as Parquet, CSV or JSON Lines",
         "gz" | "bz2" | "xz" | "zst" | "zip" | "tar" => "unpack it, to the disk or into a pipe",
         _ => return Ok(known(extension)),
     };

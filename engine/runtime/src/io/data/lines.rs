@@ -8,15 +8,18 @@ use encoding_rs::{Decoder, Encoding};
 
 use super::field::Field;
 use super::stream::Stream;
-use super::{LARGEST_RECORD, Request, Source, too_large};
-use crate::base::{Error, Result, ensure, list};
+use super::{Found, LARGEST_RECORD, Request, Source, too_large};
+use crate::base::{Error, ErrorKind, Result, ensure, list};
 use crate::graph::Input;
+use crate::io::kept::Column;
 use crate::io::text;
 use crate::tensor::{DType, Span};
 
 const ADVICE: &str = "save the file as UTF-8, or set `encoding` (`--encoding`), \
                       which is windows-1252 for Excel's plain CSV in western languages";
 const CHUNK: usize = 1 << 16;
+/// A noncharacter, which Unicode sets aside for such a use.
+const DAMAGE: &str = "\u{fdd0}";
 
 /// Decodes a stream and splits it at LF, CRLF and CR.
 pub(super) struct Lines {
@@ -38,6 +41,10 @@ pub(super) struct Lines {
     end: Option<Result<()>>,
     bytes_read: u64,
     text_made: u64,
+    /// Whether a line that is not text is passed on, with [`DAMAGE`] in place of its bad bytes.
+    pub(super) goes_on: bool,
+    /// What is wrong with such lines, once there has been one.
+    damage: Option<Error>,
 }
 
 impl Lines {
@@ -62,6 +69,8 @@ impl Lines {
             end: None,
             bytes_read: 0,
             text_made: 0,
+            goes_on: request.extras.goes_on,
+            damage: None,
         })
     }
 
@@ -101,6 +110,11 @@ impl Lines {
     /// The current line without its end.
     pub(super) fn line(&self) -> &str {
         &self.text[self.line.start..self.line.end - 1]
+    }
+
+    /// Fails if a part of the lines so far has come from bytes that are not text.
+    pub(super) fn check(&self, part: &str) -> Result<()> {
+        self.damage.as_ref().filter(|_| part.contains(DAMAGE)).cloned().map_or(Ok(()), Err)
     }
 
     /// The current line with an LF.
@@ -149,9 +163,25 @@ impl Lines {
             Err(error) => return self.end = Some(Err(Error::invalid(error))),
         };
         self.decoded.clear();
-        let (bytes, is_last) = (&self.bytes[..count], count == 0);
-        let result =
-            text::decode_more(&mut self.decoder, bytes, is_last, &mut self.decoded, ADVICE);
+        let (mut bytes, is_last) = (&self.bytes[..count], count == 0);
+        let result = loop {
+            let (decoder, decoded) = (&mut self.decoder, &mut self.decoded);
+            match text::decode_more(
+                decoder,
+                &mut bytes,
+                is_last,
+                decoded,
+                (ADVICE, self.goes_on.then_some(DAMAGE)),
+            ) {
+                Err(error) if self.goes_on && error.kind() == ErrorKind::InvalidInput => {
+                    self.damage.get_or_insert(error);
+                    if bytes.is_empty() {
+                        break Ok(());
+                    }
+                }
+                result => break result,
+            }
+        };
         if is_last || result.is_err() {
             self.end = Some(result);
         }
@@ -169,8 +199,13 @@ impl Lines {
     }
 }
 
-/// Each line as a string, blank ones included.
-pub(super) struct Text(Lines);
+/// Some of the lines as a person would see them.
+pub(super) fn shown(part: &str) -> String {
+    part.replace(DAMAGE, "\u{fffd}")
+}
+
+/// Each line as a string, blank ones included. Its number can be kept too.
+pub(super) struct Text(Lines, Vec<Column>);
 
 impl Text {
     /// Whether lines are all that the inputs need.
@@ -186,17 +221,41 @@ impl Text {
         );
         ensure!(request.options.columns.is_empty(), "lines of text have no columns to choose from");
         Field::new(&request.inputs[0]).fit(&[])?;
-        Ok(Self(lines))
+        let input = request.inputs[0].name();
+        let column = |name: &String| match &**name {
+            _ if name == input => Ok(Column::new(name, DType::String)),
+            "line" => Ok(Column::new(name, DType::I64)),
+            _ => Err(Error::invalid(format_args!(
+                "of lines of text, `{input}` and the number `line` can be kept, but not `{name}`"
+            ))),
+        };
+        Ok(Self(lines, request.extras.keep.iter().map(column).collect::<Result<_>>()?))
     }
 }
 
 impl Source for Text {
-    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>> {
+    fn read(&mut self, fields: &mut [Field]) -> Result<Found> {
         if !self.0.advance()? {
             return Ok(None);
         }
-        fields[0].push_string(self.0.line().as_bytes());
-        fields[0].fit(&[])?;
-        Ok(Some(self.0.span(self.0.number)))
+        let (line, span) = (self.0.line(), self.0.span(self.0.number));
+        let fault = self.0.check(line).map_err(|error| span.in_file(error));
+        for field in fields {
+            match field.dtype() {
+                DType::String if fault.is_err() => continue,
+                DType::String => field.push_string(line.as_bytes()),
+                _ => field.push_integer(self.0.number.into())?,
+            }
+            field.fit(&[])?;
+        }
+        Ok(Some((span, fault)))
+    }
+
+    fn kept(&self) -> Option<&[Column]> {
+        Some(&self.1)
+    }
+
+    fn text(&self) -> Option<String> {
+        Some(shown(self.0.line()))
     }
 }

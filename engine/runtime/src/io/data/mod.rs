@@ -5,13 +5,18 @@
 
 mod arrays;
 mod columns;
+mod elements;
 mod field;
 mod folder;
 mod format;
 mod json;
+mod keys;
 mod lines;
 mod nested;
 mod objects;
+#[cfg(feature = "parquet")]
+mod parquet;
+mod set;
 mod stream;
 mod table;
 #[cfg(test)]
@@ -22,27 +27,56 @@ mod value;
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use self::field::Field;
-use self::folder::Folder;
+pub(super) use self::folder::walk;
 use self::nested::Entries;
 pub(super) use self::nested::read as read_json;
-use self::stream::Stream;
+pub(super) use self::set::{DataSet, Position, Record, open};
+#[cfg(feature = "parquet")]
+pub(super) use self::stream::Tail;
 use super::DataOptions;
-use super::location::Location;
-use crate::api::reader::{Feed, Stage};
+use super::kept::Column;
 use crate::base::{Error, Result, ensure, list};
 use crate::graph::Input;
-use crate::tensor::{DType, Span, Tensor, Tensors};
+use crate::tensor::{DType, Span};
 
 /// The most bytes of one record.
 const LARGEST_RECORD: usize = 256 << 20;
 
 trait Source: Send {
-    /// Fills the fields, which are empty, and says where the record is. `None` at the end.
-    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>>;
+    /// Fills the fields, which are empty: those of the inputs, and after them the kept ones.
+    fn read(&mut self, fields: &mut [Field]) -> Result<Found>;
+
+    /// The kept columns. `None` if it has no records to learn their types from.
+    fn kept(&self) -> Option<&[Column]>;
+
+    /// The text of the record that it has just read, if the format is text.
+    fn text(&self) -> Option<String> {
+        None
+    }
+
+    /// Passes over at most so many records, if it can do that without reading them, and counts them.
+    fn skip(&mut self, _most: u64) -> u64 {
+        0
+    }
+}
+
+/// Where a record is, and its fault if it is bad. Reading can go on after that. `None` at the end.
+type Found = Option<(Span, Result<()>)>;
+
+/// What a job wants beyond a reader.
+#[derive(Clone, Default)]
+pub(super) struct Extras {
+    /// The names or positions of the columns to keep.
+    pub(super) keep: Vec<String>,
+    /// Whether kept values stay JSON, for an output that needs no one type for them.
+    pub(super) keeps_json: bool,
+    /// Whether a bad first record is like any other, and no reason to refuse the file.
+    pub(super) is_job: bool,
+    /// Whether bytes that are no text, or a stray quote, spoil only their own line.
+    pub(super) goes_on: bool,
 }
 
 /// What a source is opened for.
@@ -55,6 +89,7 @@ struct Request {
     /// For each input, whether it stands for such an item.
     are_items: Vec<bool>,
     options: DataOptions,
+    extras: Extras,
     /// The warnings so far, which a later pass does not repeat.
     warned: Arc<Mutex<HashSet<String>>>,
 }
@@ -62,6 +97,11 @@ struct Request {
 impl Request {
     fn fields(&self) -> Vec<Field> {
         self.inputs.iter().map(Field::new).collect()
+    }
+
+    /// The kept columns of a format that has only text.
+    fn kept_texts(&self) -> Vec<Column> {
+        self.extras.keep.iter().map(|name| Column::new(name, DType::String)).collect()
     }
 
     /// Tells of something that is left out or assumed.
@@ -101,83 +141,6 @@ impl Request {
             delimiter.is_none_or(|c| c.is_ascii() && !"\"\r\n\0".contains(c)),
             "the delimiter must be an ASCII character, and not a quote or a line break"
         );
-        Ok(())
-    }
-}
-
-pub(super) fn open(path: &Path, inputs: &[Input], options: &DataOptions) -> Result<Box<dyn Stage>> {
-    let location = (path.as_os_str() != "-").then(|| Location::parse(path)).transpose()?;
-    let name: Arc<str> =
-        location.as_ref().map_or("standard input".into(), |at| at.to_string().into());
-    let is_sequence = |input: &Input| input.dtype() == DType::Sequence;
-    let item = |it: &Input| if is_sequence(it) { it.part(it.item_types()) } else { it.clone() };
-    let request = Request {
-        name: name.clone(),
-        inputs: inputs.iter().map(item).collect(),
-        are_items: inputs.iter().map(is_sequence).collect(),
-        options: options.clone(),
-        warned: Arc::default(),
-    };
-    Ok(Box::new(DataSet::open(location, request).map_err(|error| error.context(name))?))
-}
-
-struct DataSet {
-    request: Request,
-    /// Where to open it again; `None` for a pipe.
-    path: Option<PathBuf>,
-    extension: String,
-    source: Box<dyn Source>,
-    fields: Vec<Field>,
-    is_begun: bool,
-}
-
-impl DataSet {
-    fn open(location: Option<Location>, request: Request) -> Result<Self> {
-        request.check()?;
-        let extension = location.as_ref().map(Location::extension).unwrap_or_default();
-        let path = location.map(|location| location.fetch()).transpose()?;
-        let source = open_source(path.as_deref(), &extension, &request)?;
-        let path = path.filter(|path| path.is_file() || path.is_dir());
-        let path = path.map(std::path::absolute).transpose().map_err(Error::invalid)?;
-        let fields = request.fields();
-        Ok(Self { request, path, extension, source, fields, is_begun: false })
-    }
-}
-
-fn open_source(path: Option<&Path>, extension: &str, request: &Request) -> Result<Box<dyn Source>> {
-    match path {
-        Some(folder) if folder.is_dir() => Ok(Box::new(Folder::open(folder, request)?)),
-        _ => format::open(Stream::open(path)?, extension, request),
-    }
-}
-
-impl Stage for DataSet {
-    fn next(&mut self, feed: Feed<'_>) -> Result<Option<Tensors>> {
-        self.is_begun = true;
-        self.fields.iter_mut().for_each(Field::clear);
-        let span = self.source.read(&mut self.fields).map_err(|e| e.context(&self.request.name))?;
-        let Some(span) = span else { return Ok(None) };
-        let mut entries = Vec::with_capacity(self.fields.len());
-        for (field, &is_item) in self.fields.iter_mut().zip(&self.request.are_items) {
-            let tensor = field.tensor(&|bytes| feed.pool.storage(bytes));
-            let tensor = tensor.map_err(|error| error.context(&span))?;
-            let value = if is_item { Tensor::sequence(vec![tensor])? } else { tensor };
-            entries.push((field.name.clone(), value));
-        }
-        Ok(Some(Tensors { entries, span: Some(span) }))
-    }
-
-    fn restart(&mut self, _: u64) -> Result<()> {
-        if self.is_begun {
-            let source = match &self.path {
-                Some(path) => open_source(Some(path), &self.extension, &self.request),
-                None => Err(Error::misuse(
-                    "this can be read only once; save it as a file for more passes",
-                )),
-            };
-            self.source = source.map_err(|error| error.context(&self.request.name))?;
-            self.is_begun = false;
-        }
         Ok(())
     }
 }

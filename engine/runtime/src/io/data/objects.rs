@@ -3,10 +3,14 @@
 use super::columns::{Columns, alike, is_map, number_after, spec_for};
 use super::field::Field;
 use super::json::{self, Member};
-use super::lines::Lines;
-use super::{Request, Source};
+use super::keys::{self, find};
+use super::lines::{self, Lines};
+use super::{Found, Request, Source};
 use crate::base::{Error, Result, ensure};
-use crate::tensor::Span;
+use crate::io::kept::Column;
+
+/// How many lines a job tries for a good one to learn the keys from.
+const TRIED: usize = 100;
 
 pub(super) struct Objects {
     lines: Lines,
@@ -17,31 +21,59 @@ pub(super) struct Objects {
     numbered: Vec<(String, usize)>,
     /// Those of the current line.
     members: Vec<Member>,
+    /// `None` if there are no lines.
+    kept: Option<Vec<Column>>,
 }
 
 impl Objects {
     pub(super) fn open(lines: Lines, request: &Request) -> Result<Self> {
-        let mut objects = Self { lines, keys: None, numbered: vec![], members: vec![] };
+        let mut objects = Self { lines, keys: None, numbered: vec![], members: vec![], kept: None };
         objects.lines.hold();
         if objects.lines.advance_past_blanks()? {
-            let line = objects.lines.number;
-            objects.bind(request).map_err(|error| error.context(format_args!("line {line}")))?;
-            objects.fill(&mut request.fields())?;
+            let (line, number) = (objects.lines.line().trim(), objects.lines.number);
+            let in_list = line.strip_prefix('[').map(str::trim_start);
+            ensure!(
+                line != "{" && !in_list.is_some_and(|it| it.is_empty() || it.starts_with('{')),
+                "line {number}: JSON Lines has one whole object on each line; convert the file, as \
+                 with `jq -c '.[]'`"
+            );
+            objects.learn(request)?;
+            objects.kept = Some(keys::sample(&mut objects.lines, request)?);
         }
         objects.lines.release(0);
         Ok(objects)
     }
 
+    /// Takes the keys from the current line. A job takes them from the first good one, if that comes soon.
+    fn learn(&mut self, request: &Request) -> Result<()> {
+        let (mut first_error, mut fallback) = (None, None);
+        for _ in 0..if request.extras.is_job { TRIED } else { 1 } {
+            let number = self.lines.number;
+            (self.keys, self.numbered) = (None, vec![]);
+            let bound = self.bind(request).map_err(|it| it.context(format_args!("line {number}")));
+            if bound.is_ok() && fallback.is_none() {
+                fallback = Some((self.keys.clone(), self.numbered.clone()));
+            }
+            match bound.and_then(|()| self.fill(&mut request.fields())) {
+                Ok(()) => return Ok(()),
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
+            if !request.extras.is_job || !self.lines.advance_past_blanks().unwrap_or(false) {
+                break;
+            }
+        }
+        match fallback.filter(|_| request.extras.is_job) {
+            Some(bound) => (self.keys, self.numbered) = bound,
+            None => return first_error.map_or(Ok(()), Err),
+        }
+        Ok(())
+    }
+
     fn bind(&mut self, request: &Request) -> Result<()> {
         let line = self.lines.line();
-        let in_list = line.trim().strip_prefix('[').map(str::trim_start);
-        ensure!(
-            line.trim() != "{"
-                && !in_list.is_some_and(|rest| rest.is_empty() || rest.starts_with('{')),
-            "JSON Lines has one whole object on each line; convert the file, as with `jq -c '.[]'`"
-        );
         if request.inputs.len() == 1
             && request.options.columns.is_empty()
+            && request.extras.keep.is_empty()
             && !line.trim_start().starts_with('{')
             && !is_map(&request.inputs[0])
         {
@@ -50,7 +82,15 @@ impl Objects {
         json::members(line, &mut self.members)?;
         let names =
             self.members.iter().map(|(key, _)| Ok(json::unquote(&line[key.clone()])?.into()));
-        let names: Vec<String> = names.collect::<Result<_>>()?;
+        let mut names: Vec<String> = names.collect::<Result<_>>()?;
+        let specs = request.options.columns.iter().flat_map(|(_, spec)| spec.split(','));
+        let nested = specs.filter(|it| it.contains('.') && find(line, &self.members, it).is_ok());
+        // A kept key may be missing from this object.
+        for name in nested.chain(request.extras.keep.iter().map(String::as_str)) {
+            if !names.iter().any(|known| known == name || alike(known, name)) {
+                names.push(name.into());
+            }
+        }
         let columns = Columns { kind: "key", names: &names };
         let mut bound = columns.bind(request)?;
         for (input, positions) in request.inputs.iter().zip(&mut bound) {
@@ -73,6 +113,11 @@ impl Objects {
         let Some(keys) = &self.keys else { return fill(&mut fields[0], line, 1).map_err(in_line) };
         json::members(line, &mut self.members).map_err(in_line)?;
         let in_key = |key: &str, error: Error| in_line(error.context(format_args!("key `{key}`")));
+        let kept = self.kept.as_deref().unwrap_or_default();
+        for (field, column) in fields[keys.len()..].iter_mut().zip(kept) {
+            let filled = keys::keep(line, &self.members, column, field);
+            filled.map_err(|error| in_key(&column.name, error))?;
+        }
         for (field, own) in fields.iter_mut().zip(keys) {
             for key in own {
                 let filled = find(line, &self.members, key).and_then(|value| match field.map() {
@@ -87,7 +132,8 @@ impl Objects {
             let Some(map) = field.map().filter(|_| own.is_empty()) else { continue };
             for (key, value) in &self.members {
                 let key = json::unquote(&line[key.clone()]).map_err(in_line)?;
-                if keys.iter().flatten().all(|taken| *taken != key) {
+                let is_kept = kept.iter().any(|column| alike(&column.name, &key));
+                if !is_kept && keys.iter().flatten().all(|taken| *taken != key) {
                     map.push(&key, &line[value.clone()]).map_err(|error| in_key(&key, error))?;
                 }
             }
@@ -112,12 +158,21 @@ impl Objects {
 }
 
 impl Source for Objects {
-    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>> {
+    fn read(&mut self, fields: &mut [Field]) -> Result<Found> {
         if !self.lines.advance_past_blanks()? {
             return Ok(None);
         }
-        self.fill(fields)?;
-        Ok(Some(self.lines.span(self.lines.number)))
+        let (span, filled) = (self.lines.span(self.lines.number), self.fill(fields));
+        let is_text = self.lines.check(self.lines.line()).map_err(|error| span.in_file(error));
+        Ok(Some((span, is_text.and(filled))))
+    }
+
+    fn kept(&self) -> Option<&[Column]> {
+        self.kept.as_deref()
+    }
+
+    fn text(&self) -> Option<String> {
+        Some(lines::shown(self.lines.line()))
     }
 }
 
@@ -129,20 +184,4 @@ fn fill(field: &mut Field, value: &str, keys: usize) -> Result<()> {
     }
     ensure!(shape.is_empty(), "keys that share an input must have one value each, not a list");
     field.fit_columns(keys)
-}
-
-/// The value of a key, which may be spelled as loosely as an input's name.
-fn find<'a>(line: &'a str, members: &[Member], wanted: &str) -> Result<&'a str> {
-    let tests: [fn(&str, &str) -> bool; 2] = [|a, b| a == b, alike];
-    for same in tests {
-        let is_wanted = |(key, _): &&Member| {
-            json::unquote(&line[key.clone()]).is_ok_and(|key| same(&key, wanted))
-        };
-        let mut found = members.iter().filter(is_wanted);
-        if let Some((_, value)) = found.next() {
-            ensure!(found.next().is_none(), "the object has it twice");
-            return Ok(&line[value.clone()]);
-        }
-    }
-    Err(Error::invalid("the object lacks it"))
 }

@@ -60,9 +60,9 @@ pub(super) fn spool(mut bytes: impl Read) -> Result<(Arc<File>, u64)> {
 }
 
 /// One of several places from which a file is read at once.
-pub(super) struct Tail {
-    pub(super) file: Arc<File>,
-    pub(super) position: u64,
+pub(in crate::io) struct Tail {
+    pub(in crate::io) file: Arc<File>,
+    pub(in crate::io) position: u64,
 }
 
 impl Read for Tail {

@@ -1,52 +1,111 @@
 //! JSON Lines: objects that hold tensors and sequences as nested arrays, and maps as objects.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
 
 use serde::{Serialize, Serializer, ser};
 
 use super::blame;
 use super::temporary::TemporaryFile;
-use crate::base::{Error, Result};
+use crate::base::{Error, ErrorKind, Result};
+use crate::io::kept::{Kept, Meaning};
 use crate::io::narrow::SmallFloat;
 use crate::io::numbers::{integer_at, integer_range};
-use crate::io::output_file::{Named, Sink};
+use crate::io::output_file::{Named, Sink, axes, shared_rows};
 use crate::io::unavailable;
 use crate::tensor::{DType, Tensor, bf16, f16};
 
-/// A file that is written as the batches come.
-pub(super) struct Objects(pub(super) TemporaryFile);
+/// Lines that are written as the batches come.
+pub(super) enum Objects {
+    File(TemporaryFile),
+    Stream(BufWriter<File>),
+}
 
-impl Sink for Objects {
-    fn append(&mut self, batch: &[Named<'_>]) -> Result<()> {
-        write(&mut self.0.file, batch)
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        self.0.publish()
+impl Objects {
+    pub(super) fn standard_output() -> Result<Self> {
+        let file = io::stdout().as_fd().try_clone_to_owned().map_err(unavailable)?;
+        Ok(Self::Stream(BufWriter::with_capacity(1 << 16, file.into())))
     }
 }
 
-fn write(mut file: impl Write, tensors: &[Named<'_>]) -> Result<()> {
-    let elements = tensors.iter().map(|(name, tensor)| Elements::of(tensor).map_err(blame(name)));
-    let elements = elements.collect::<Result<Vec<_>>>()?;
-    let mut first_axes = tensors.iter().map(|(_, tensor)| axes(tensor).first());
-    let rows = first_axes.next().flatten().filter(|&rows| first_axes.all(|n| n == Some(rows)));
+impl Sink for Objects {
+    fn append(&mut self, batch: &[Named<'_>]) -> Result<()> {
+        self.append_beside(&[], batch)
+    }
 
-    for row in 0..rows.copied().unwrap_or(1) {
-        let fields = tensors.iter().zip(&elements).map(|((name, tensor), elements)| {
+    fn append_beside(&mut self, kept: &[Kept<'_>], batch: &[Named<'_>]) -> Result<()> {
+        match self {
+            Self::File(temporary) => write(&mut temporary.file, kept, batch),
+            Self::Stream(file) => {
+                write(file, kept, batch).and_then(|()| file.flush().map_err(failed))
+            }
+        }
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        if let Self::File(temporary) = *self { temporary.publish() } else { Ok(()) }
+    }
+}
+
+/// A pipe's reader may have all that it wants.
+fn failed(error: io::Error) -> Error {
+    let has_left = error.kind() == io::ErrorKind::BrokenPipe;
+    if has_left { Error::new(ErrorKind::Cancelled, error) } else { unavailable(error) }
+}
+
+fn write(file: &mut impl Write, kept: &[Kept<'_>], tensors: &[Named<'_>]) -> Result<()> {
+    let elements = tensors.iter().map(|(name, tensor)| Elements::of(tensor).map_err(blame(name)));
+    let (elements, rows) = (elements.collect::<Result<Vec<_>>>()?, shared_rows(tensors));
+    let mut line = vec![];
+    for index in 0..rows.unwrap_or(1) {
+        line.clear();
+        line.push(b'{');
+        for Kept { column, values } in kept {
+            put(&mut line, &column.name, values[index], column.meaning)?;
+        }
+        for ((name, tensor), elements) in tensors.iter().zip(&elements) {
             let shape = &axes(tensor)[usize::from(rows.is_some())..];
-            (name, Block { elements, shape, index: row })
-        });
-        serde_json::Serializer::new(&mut file).collect_map(fields).map_err(unavailable)?;
-        file.write_all(b"\n").map_err(unavailable)?;
+            put_member(&mut line, name, &Block { elements, shape, index })?;
+        }
+        line.extend(b"}\n");
+        file.write_all(&line).map_err(failed)?;
     }
     Ok(())
 }
 
-/// The sizes of a value's nested arrays.
-fn axes(tensor: &Tensor) -> &[usize] {
-    if matches!(tensor.dtype(), DType::Map | DType::None) { &[] } else { tensor.shape() }
+/// Adds a member to an object that has been opened.
+pub(in crate::io) fn put_member(
+    object: &mut Vec<u8>,
+    name: &str,
+    value: &impl Serialize,
+) -> Result<()> {
+    put_key(object, name);
+    serde_json::to_writer(object, value).map_err(unavailable)
+}
+
+pub(in crate::io) fn put_key(object: &mut Vec<u8>, name: &str) {
+    object.extend((object.last() != Some(&b'{')).then_some(b','));
+    _ = serde_json::to_writer(&mut *object, name);
+    object.push(b':');
+}
+
+/// The same for a whole tensor.
+pub(in crate::io) fn put(
+    object: &mut Vec<u8>,
+    name: &str,
+    value: &Tensor,
+    meaning: Meaning,
+) -> Result<()> {
+    if meaning == Meaning::Json && value.dtype() == DType::String {
+        put_key(object, name);
+        object.extend(value.strings()?.flatten());
+        return Ok(());
+    }
+    let value = meaning.spell(value).map_err(blame(name))?;
+    let elements = &Elements::of(&value).map_err(blame(name))?;
+    put_member(object, name, &Block { elements, shape: axes(&value), index: 0 })
 }
 
 /// A tensor's elements, each of which can be had in a type that serde knows.
@@ -165,7 +224,7 @@ mod tests {
 
     fn json(tensors: &[Named<'_>]) -> String {
         let mut bytes = Vec::new();
-        write(&mut bytes, tensors).unwrap();
+        write(&mut bytes, &[], tensors).unwrap();
         String::from_utf8(bytes).unwrap()
     }
 

@@ -1,7 +1,7 @@
 //! The formats of tensor files, and the choice between them.
 
 mod entries;
-mod jsonl;
+pub(super) mod jsonl;
 pub(super) mod npy;
 pub(super) mod npz;
 mod parts;
@@ -15,7 +15,7 @@ mod tests;
 use std::path::Path;
 
 use self::spool::Archive;
-use self::temporary::TemporaryFile;
+pub(super) use self::temporary::TemporaryFile;
 use super::output_file::Sink;
 use super::{data, text};
 use crate::base::{Error, Result, ensure};
@@ -107,7 +107,15 @@ pub(super) fn prepare(path: &Path, extension: &str) -> Result<Box<dyn Sink>> {
     Ok(match extension {
         "npz" => Box::new(Archive::new(TemporaryFile::new(path)?, npz::FORMAT)),
         "safetensors" => Box::new(Archive::new(TemporaryFile::new(path)?, safetensors::FORMAT)),
-        "jsonl" => Box::new(jsonl::Objects(TemporaryFile::new(path)?)),
-        _ => return Err(Error::invalid("an output file must end in .npz, .safetensors or .jsonl")),
+        "jsonl" => Box::new(jsonl::Objects::File(TemporaryFile::new(path)?)),
+        "" if path.as_os_str() == "-" => Box::new(jsonl::Objects::standard_output()?),
+        #[cfg(feature = "parquet")]
+        "parquet" => Box::new(super::parquet::Writer::new(TemporaryFile::new(path)?)),
+        #[cfg(not(feature = "parquet"))]
+        "parquet" => return Err(super::without_parquet()),
+        _ => {
+            let why = "an output file must end in .npz, .safetensors, .jsonl or .parquet";
+            return Err(Error::invalid(why));
+        }
     })
 }

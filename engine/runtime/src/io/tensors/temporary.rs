@@ -14,13 +14,13 @@ use crate::io::{atomic, unavailable};
 /// How a name starts that a complete file has for a moment, on its way to replacing another.
 const PREFIX: &str = ".opweave-";
 
-pub(super) struct TemporaryFile {
-    pub(super) file: BufWriter<File>,
+pub(in crate::io) struct TemporaryFile {
+    pub(in crate::io) file: BufWriter<File>,
     destination: PathBuf,
 }
 
 impl TemporaryFile {
-    pub(super) fn new(path: &Path) -> Result<Self> {
+    pub(in crate::io) fn new(path: &Path) -> Result<Self> {
         let destination = destination(path)?;
         let folder = destination.parent().unwrap_or(&destination);
         ensure!(folder.is_dir(), "the folder {} does not exist", folder.display());
@@ -38,7 +38,7 @@ impl TemporaryFile {
 
     /// Gives the file its name, and the permissions of the one that it replaces. Where the file
     /// system cannot name an open file, it is copied.
-    pub(super) fn publish(mut self) -> Result<()> {
+    pub(in crate::io) fn publish(mut self) -> Result<()> {
         self.file.rewind().map_err(unavailable)?; // which flushes
         let (mut file, path) = (self.file.get_ref(), &self.destination);
         if let Ok(replaced) = fs::metadata(path) {

@@ -73,7 +73,12 @@ impl Predictor {
         let (detailed, _) = Phase::run(&metered, batches, duration / 4)?;
         let (after, runs) = (scheduler.stats(), detailed.latencies.runs());
         self.engine().0.resources.gpus.report_times();
-        let operators = OperatorTime::means(&meter, runs);
+        let operators = OperatorTime::means(&meter, runs, |operator, _| operator.into());
+        let model_of = |_: &str, node: &str| {
+            let holds =
+                |model: &&String| node.strip_prefix(*model).is_some_and(|it| it.starts_with('/'));
+            self.origin().models.iter().find(holds).map_or(node, String::as_str).into()
+        };
 
         let evidence = Evidence {
             is_naive,
@@ -93,6 +98,8 @@ impl Predictor {
             waited_for_limits: evidence.waited_for_limits.div_f64(runs as f64),
             worker_restarts: after.worker_restarts - at_first.worker_restarts,
             operators,
+            nodes: OperatorTime::means(&meter, runs, |_, node| node.into()),
+            models: OperatorTime::means(&meter, runs, model_of),
             advice: evidence.advice(),
             latencies: timed.latencies,
         })

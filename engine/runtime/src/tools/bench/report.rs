@@ -25,16 +25,20 @@ pub struct BenchReport {
     pub worker_restarts: u64,
     /// Where a run's time goes, with the longest first.
     pub operators: Vec<OperatorTime>,
+    /// The same by node. A node inside a model is called `model/node`.
+    pub nodes: Vec<OperatorTime>,
+    /// The same, with the nodes of each model of a pipeline added up under its name.
+    pub models: Vec<OperatorTime>,
     /// A sentence, if a setting is the bottleneck.
     pub advice: Option<String>,
     pub(super) latencies: Latencies,
 }
 
-/// One operator's part in an average run.
+/// The part of one operator, node or model in an average run.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OperatorTime {
-    /// With its domain.
+    /// An operator's has its domain.
     pub name: String,
     /// How often it is called.
     pub calls: f64,
@@ -45,13 +49,25 @@ pub struct OperatorTime {
 }
 
 impl OperatorTime {
-    /// A meter's totals as means over `runs`, with the longest first.
-    pub(super) fn means(meter: &Meter, runs: u64) -> Vec<Self> {
-        let mean = |(name, Total { calls, on_host, on_gpu })| {
-            let time = on_host.max(on_gpu).div_f64(runs as f64);
-            Self { name, calls: calls as f64 / runs as f64, time }
+    /// A meter's totals as means over `runs`, with the longest first. `group` names an operator's node.
+    pub(super) fn means(
+        meter: &Meter,
+        runs: u64,
+        group: impl Fn(&str, &str) -> String,
+    ) -> Vec<Self> {
+        let mut groups = BTreeMap::<String, (u64, Duration)>::new();
+        for (operator, nodes) in meter.totals() {
+            for (node, Total { calls, on_host, on_gpu }) in nodes {
+                let sums = groups.entry(group(&operator, &node)).or_default();
+                *sums = (sums.0 + calls, sums.1 + on_host.max(on_gpu));
+            }
+        }
+        let mean = |(name, (calls, time)): (_, (u64, Duration))| Self {
+            name,
+            calls: calls as f64 / runs as f64,
+            time: time.div_f64(runs as f64),
         };
-        let mut operators: Vec<_> = meter.totals().into_iter().map(mean).collect();
+        let mut operators: Vec<_> = groups.into_iter().map(mean).collect();
         operators.sort_by(|a, b| (b.time, &a.name).cmp(&(a.time, &b.name)));
         operators
     }

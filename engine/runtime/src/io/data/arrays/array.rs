@@ -6,11 +6,10 @@ use super::fortran::RowMajor;
 use crate::base::{Error, Result, ensure};
 use crate::io::data::field::Field;
 use crate::io::data::stream::{Tail, spool};
-use crate::io::data::{LARGEST_RECORD, too_large};
-use crate::io::narrow::SmallFloat;
-use crate::io::numbers::{integer_at, integer_range};
+use crate::io::data::{LARGEST_RECORD, elements, too_large};
+use crate::io::kept::Column;
 use crate::io::tensors::npy::Layout;
-use crate::tensor::{DType, bf16, count, f16};
+use crate::tensor::{DType, count};
 
 pub(super) struct Array {
     layout: Layout,
@@ -54,6 +53,11 @@ impl Array {
         self.layout.shape[0]
     }
 
+    pub(super) fn column(&self, name: &str) -> Column {
+        let shape = self.layout.shape[1..].iter().copied().map(Some).collect();
+        Column { shape, ..Column::new(name, self.layout.dtype) }
+    }
+
     /// Checks that its type and shape suit a field which is filled from this many arrays.
     pub(super) fn check(&self, field: &mut Field, arrays: usize) -> Result<()> {
         let (Layout { dtype, shape, .. }, wanted) = (&self.layout, field.dtype());
@@ -72,7 +76,8 @@ impl Array {
         if arrays == 1 { field.fit(&self.layout.shape[1..]) } else { field.fit_columns(arrays) }
     }
 
-    pub(super) fn read_row(&mut self, field: &mut Field) -> Result<()> {
+    /// The inner error is that of a value, after which the next row can be read.
+    pub(super) fn read_row(&mut self, field: &mut Field) -> Result<Result<()>> {
         self.row.resize(self.row_size, 0);
         self.bytes.read_exact(&mut self.row).map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => Error::invalid(format_args!(
@@ -84,33 +89,12 @@ impl Array {
         self.layout.to_little_endian(&mut self.row);
 
         let (row, Layout { dtype, width, .. }) = (&self.row, &self.layout);
-        let mut elements = row.chunks_exact(*width);
-        match *dtype {
-            DType::String => elements.try_for_each(|element| {
+        Ok(match *dtype {
+            DType::String => row.chunks_exact(*width).try_for_each(|element| {
                 self.layout.decode_string(element, &mut field.bytes).map(|()| field.end_string())
             }),
-            same if same == field.dtype() => {
-                field.bytes.extend_from_slice(row);
-                Ok(())
-            }
-            DType::F16 => {
-                push_floats(row, |x| f16::from_le_bytes(x).into(), f16::MANTISSA_DIGITS, field)
-            }
-            DType::BF16 => {
-                push_floats(row, |x| bf16::from_le_bytes(x).into(), bf16::MANTISSA_DIGITS, field)
-            }
-            DType::F32 => {
-                push_floats(row, |x| f32::from_le_bytes(x).into(), f32::MANTISSA_DIGITS, field)
-            }
-            DType::F64 => push_floats(row, f64::from_le_bytes, f64::MANTISSA_DIGITS, field),
-            other => match (integer_range(other), SmallFloat::of(other)) {
-                (Some(range), _) => {
-                    elements.try_for_each(|x| field.push_integer(integer_at(x, &range)))
-                }
-                (_, Some(float)) => push_floats(row, |[x]| float.value(x), float.digits(), field),
-                _ => elements.try_for_each(|flag| field.push_integer((flag != [0]).into())),
-            },
-        }
+            _ => elements::push(field, *dtype, row),
+        })
     }
 
     /// Reads past the last row, which is when a checksum is known.
@@ -126,26 +110,4 @@ fn row_size(layout: &Layout) -> Result<usize> {
     count(&layout.shape)?;
     let size = count(&layout.shape[1..])?.checked_mul(layout.width);
     size.filter(|&size| size <= LARGEST_RECORD).ok_or_else(|| too_large("a row"))
-}
-
-/// Floats of so many binary `digits` serve as integers only where they cannot have been rounded.
-fn push_floats<const WIDTH: usize>(
-    row: &[u8],
-    widen: impl Fn([u8; WIDTH]) -> f64,
-    digits: u32,
-    field: &mut Field,
-) -> Result<()> {
-    let mut values = row.as_chunks().0.iter().copied().map(widen);
-    let dtype = field.dtype();
-    if dtype != DType::Bool && integer_range(dtype).is_none() {
-        return values.try_for_each(|value| field.push_float(value));
-    }
-    values.try_for_each(|value| {
-        ensure!(value.fract() == 0.0, "{value} is not a whole number, which {dtype} needs");
-        ensure!(
-            value.abs() < (1_u64 << digits) as f64,
-            "{value:e} may have been rounded when it was saved as a float; save integers"
-        );
-        field.push_integer(value as i128)
-    })
 }

@@ -17,9 +17,10 @@ use self::array::Array;
 use super::columns::Columns;
 use super::field::Field;
 use super::stream::{Stream, Tail};
-use super::{Request, Source};
+use super::{Found, Request, Source};
 use crate::base::{Error, Result, ensure, list};
 use crate::graph::Input;
+use crate::io::kept::Column;
 use crate::io::tensors::npy::Layout;
 use crate::io::tensors::{blame, npz, safetensors};
 use crate::tensor::Span;
@@ -30,7 +31,8 @@ pub(super) fn npy(stream: Stream, request: &Request) -> Result<Rows> {
         "a .npy file holds one array, but the inputs are {}; save them together as .npz",
         list(request.inputs.iter().map(Input::name))
     );
-    ensure!(request.options.columns.is_empty(), "a .npy file has no columns to choose from");
+    let has_names = !request.options.columns.is_empty() || !request.extras.keep.is_empty();
+    ensure!(!has_names, "a .npy file has no columns to choose from");
     let array = match stream.size {
         Some(_) => {
             let (file, size) = stream.into_file()?;
@@ -46,6 +48,7 @@ pub(super) fn npy(stream: Stream, request: &Request) -> Result<Rows> {
         name: request.name.clone(),
         count: array.rows(),
         arrays: vec![vec![(None, array)]],
+        kept: vec![],
         done: 0,
     })
 }
@@ -103,7 +106,8 @@ impl<R: Read> Read for Checked<R> {
 /// Arrays of one length, read side by side.
 pub(super) struct Rows {
     name: Arc<str>,
-    /// Those that fill each input, with their names if they have any.
+    kept: Vec<Column>,
+    /// Those that fill each field, with their names if they have any.
     arrays: Vec<Vec<(Option<String>, Array)>>,
     count: usize,
     done: usize,
@@ -115,13 +119,17 @@ impl Rows {
         request: &Request,
         mut open: impl FnMut(usize) -> Result<Array>,
     ) -> Result<Self> {
-        let bound = Columns { kind: "array", names }.bind(request)?;
-        let (mut arrays, mut first) = (Vec::new(), None);
-        for (input, positions) in request.inputs.iter().zip(&bound) {
+        let columns = Columns { kind: "array", names };
+        let mut bound = columns.bind(request)?;
+        bound.extend(columns.kept(request)?.into_iter().map(|at| vec![at]));
+        let (mut arrays, mut first) = (Vec::<Vec<_>>::new(), None);
+        for (number, positions) in bound.iter().enumerate() {
             let open = |&at: &usize| {
                 let name = &names[at];
                 let array = open(at).map_err(blame(name))?;
-                array.check(&mut Field::new(input), positions.len()).map_err(blame(name))?;
+                if let Some(input) = request.inputs.get(number) {
+                    array.check(&mut Field::new(input), positions.len()).map_err(blame(name))?;
+                }
                 let (rows, (other, count)) =
                     (array.rows(), *first.get_or_insert((name, array.rows())));
                 ensure!(rows == count, "`{name}` has {rows} rows, but `{other}` has {count}");
@@ -129,12 +137,20 @@ impl Rows {
             };
             arrays.push(positions.iter().map(open).collect::<Result<_>>()?);
         }
-        Ok(Self { name: request.name.clone(), arrays, count: first.map_or(0, |(_, n)| n), done: 0 })
+        let kept = arrays[request.inputs.len()..].iter().zip(&request.extras.keep);
+        let kept = kept.map(|(own, name)| own[0].1.column(name)).collect();
+        Ok(Self {
+            name: request.name.clone(),
+            kept,
+            arrays,
+            count: first.map_or(0, |(_, n)| n),
+            done: 0,
+        })
     }
 }
 
 impl Source for Rows {
-    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>> {
+    fn read(&mut self, fields: &mut [Field]) -> Result<Found> {
         let named = |name: &Option<String>, error| match name {
             Some(name) => blame(name)(error),
             None => error,
@@ -146,16 +162,21 @@ impl Source for Rows {
             return Ok(None);
         }
         self.done += 1;
+        let progress = (self.done as f64 / self.count as f64) as f32;
+        let span = Span::new(self.name.clone(), Some(("row", self.done as u64)), Some(progress));
+        let mut fault = Ok(());
         for (field, arrays) in fields.iter_mut().zip(&mut self.arrays) {
             let columns = arrays.len();
             for (name, array) in arrays {
-                let read = array.read_row(field).and_then(|()| array.fit(field, columns));
-                read.map_err(|error| {
-                    named(name, error).context(format_args!("row {}", self.done))
-                })?;
+                let blame = |error| span.in_file(named(name, error));
+                let read = array.read_row(field).map_err(blame)?;
+                fault = fault.and(read.and_then(|()| array.fit(field, columns)).map_err(blame));
             }
         }
-        let progress = (self.done as f64 / self.count as f64) as f32;
-        Ok(Some(Span::new(self.name.clone(), Some(("row", self.done as u64)), Some(progress))))
+        Ok(Some((span, fault)))
+    }
+
+    fn kept(&self) -> Option<&[Column]> {
+        Some(&self.kept)
     }
 }

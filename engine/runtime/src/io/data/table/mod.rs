@@ -7,16 +7,19 @@ mod sample;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use self::head::Head;
 use self::marks::{Marks, shows_comma};
 use self::rows::{Row, Splitter};
 use super::columns::Columns;
 use super::field::Field;
-use super::lines::Lines;
+use super::lines::{self, Lines};
 use super::nested::Entries;
-use super::{Request, Source, excerpt, json, value};
+use super::{Found, Request, Source, excerpt, json, value};
 use crate::base::{Error, Result, ensure};
-use crate::tensor::{DType, Span};
+use crate::io::kept::Column;
+use crate::tensor::DType;
 
 /// The usual ones. Of two that split a table equally well, the earlier is less likely in a cell.
 pub(super) const DELIMITERS: [char; 4] = ['\t', ';', '|', ','];
@@ -28,6 +31,9 @@ pub(super) struct Table {
     cells: Cells,
     /// Kept until it has been warned of an empty row.
     request: Option<Request>,
+    kept: Vec<Column>,
+    /// In a table of one column: the empty lines before `row`, while that is still to be given.
+    gap: Option<Range<u64>>,
 }
 
 /// What to make of a row's cells.
@@ -36,6 +42,7 @@ struct Cells {
     names: Vec<String>,
     /// The columns that fill each input.
     bound: Vec<Vec<usize>>,
+    kept: Vec<usize>,
     marks: Marks,
     /// Whether spaces around a string only set it off from the delimiters, as in the header.
     is_padded: bool,
@@ -48,7 +55,8 @@ impl Table {
         let head =
             head.ok_or_else(|| Error::invalid("the table is empty, without even a header"))?;
         let names = head.names();
-        let bound = Columns { kind: "column", names: &names }.bind(request);
+        let columns = Columns { kind: "column", names: &names };
+        let bound = lines.check(&names.concat()).and_then(|()| columns.bind(request));
         let bound =
             bound.map_err(|error| error.context(format_args!("line {}", head.lines_above + 1)))?;
 
@@ -67,8 +75,8 @@ impl Table {
             header.used() > 1 && (1..header.used()).all(|at| header.cell(at).starts_with(' '))
         };
         let is_padded = head.header.as_ref().is_some_and(pads);
-        let mut cells = Cells { names, bound, marks, is_padded };
-        if let Some(first) = head.rows.first() {
+        let mut cells = Cells { kept: columns.kept(request)?, names, bound, marks, is_padded };
+        if let Some(first) = head.rows.first().filter(|_| !request.extras.is_job) {
             cells.fill(first, &mut fields)?;
         }
 
@@ -77,29 +85,50 @@ impl Table {
         if head.header.is_some() {
             splitter.read(&mut lines, &mut row)?;
         }
-        Ok(Self { lines, splitter, row, cells, request: Some(request.clone()) })
+        let (kept, request) = (request.kept_texts(), Some(request.clone()));
+        Ok(Self { lines, splitter, row, cells, request, kept, gap: None })
     }
 }
 
 impl Source for Table {
-    fn read(&mut self, fields: &mut [Field]) -> Result<Option<Span>> {
-        let next = self.lines.number + 1;
-        if !self.splitter.read(&mut self.lines, &mut self.row)? {
-            return Ok(None);
+    fn read(&mut self, fields: &mut [Field]) -> Result<Found> {
+        if self.gap.is_none() {
+            let next = self.lines.number + 1;
+            if !self.splitter.read(&mut self.lines, &mut self.row)? {
+                return Ok(None);
+            }
+            if self.cells.names.len() == 1 {
+                self.gap = Some(next..self.row.line);
+            } else if let Some(request) = self.request.take_if(|_| self.row.line > next) {
+                request.warn(format_args!(
+                    "line {next}: this empty row and any others are left out, \
+                     so the records after it do not line up with the file's rows"
+                ));
+            }
         }
-        ensure!(
-            self.row.line == next || self.cells.names.len() > 1,
-            "line {next} is empty, which in a table of one column may be a missing value; \
-             delete the line, or write NaN for a float, or \"\" for a string"
-        );
-        if let Some(request) = self.request.take_if(|_| self.row.line > next) {
-            request.warn(format_args!(
-                "line {next}: this empty row and any others are left out, \
-                 so the records after it do not line up with the file's rows"
+        if let Some(line) = self.gap.as_mut().and_then(Range::next) {
+            let fault = Error::invalid(format_args!(
+                "line {line} is empty, which in a table of one column may be a missing value; \
+                 delete the line, or write NaN for a float, or \"\" for a string"
             ));
+            return Ok(Some((self.lines.span(line), Err(fault))));
         }
-        self.cells.fill(&self.row, fields)?;
-        Ok(Some(self.lines.span(self.row.line)))
+        self.gap = None;
+        let span = self.lines.span(self.row.line);
+        self.cells.keep(&self.row, fields);
+        let fault = self.lines.check(self.row.text()).map_err(|error| span.in_file(error));
+        let fault = fault.and_then(|()| self.row.fault.take().map_or(Ok(()), Err));
+        Ok(Some((span, fault.and_then(|()| self.cells.fill(&self.row, fields)))))
+    }
+
+    fn kept(&self) -> Option<&[Column]> {
+        Some(&self.kept)
+    }
+
+    /// A row of several lines is not held as it was written.
+    fn text(&self) -> Option<String> {
+        let is_at_hand = self.gap.is_none() && self.row.line == self.lines.number;
+        is_at_hand.then(|| lines::shown(self.lines.line()))
     }
 }
 
@@ -130,6 +159,15 @@ impl Cells {
             }
         }
         Ok(())
+    }
+
+    /// Fills the last fields, as far as the row has their cells.
+    fn keep(&self, row: &Row, fields: &mut [Field]) {
+        let kept = fields[self.bound.len()..].iter_mut().zip(&self.kept);
+        for (field, &at) in kept.filter(|it| *it.1 < row.len()) {
+            let is_padded = self.is_padded && !row.is_quoted(at);
+            field.set_text(if is_padded { row.cell(at).trim() } else { row.cell(at) }.as_bytes());
+        }
     }
 
     fn check(&self, row: &Row) -> Result<()> {

@@ -16,6 +16,8 @@ pub(super) struct Row {
     text: String,
     /// Where each cell ends in `text`, and whether it was quoted.
     ends: Vec<(usize, bool)>,
+    /// What is wrong with its quotes, for lines that [go on](Lines::goes_on).
+    pub(super) fault: Option<Error>,
 }
 
 impl Row {
@@ -49,6 +51,11 @@ impl Row {
     /// The number of cells that hold something.
     pub(super) fn filled(&self) -> usize {
         self.trimmed().filter(|cell| !cell.is_empty()).count()
+    }
+
+    /// The cells end to end.
+    pub(super) fn text(&self) -> &str {
+        &self.text
     }
 
     /// The first cells, for a message.
@@ -90,6 +97,7 @@ impl Splitter {
 
     fn split(&mut self, lines: &mut Lines, row: &mut Row) -> Result<()> {
         row.line = lines.number;
+        row.fault = None;
         row.text.clear();
         row.ends.clear();
         let mut at = 0;
@@ -176,7 +184,10 @@ impl Splitter {
                 Err(stray(&format!("the quote is left open until line {}", lines.number)))
             }
             '\t' | NO_DELIMITER => Ok(None),
-            _ => Err(stray("there is text after the closing quote")),
+            _ => {
+                let error = row.fault.insert(stray("there is text after the closing quote"));
+                if lines.goes_on { Ok(None) } else { Err(error.clone()) }
+            }
         }
     }
 }
