@@ -103,6 +103,8 @@ fn main() -> ExitCode {
     if opweave::serve_if_worker() {
         return ExitCode::SUCCESS;
     }
+    #[cfg(feature = "parquet")]
+    opweave::hide_caught_panics();
     let Err(Failure(message, status)) = execute(Arguments::parse().command) else {
         return ExitCode::SUCCESS;
     };

@@ -19,6 +19,7 @@ mod engine;
 mod error;
 mod gil;
 mod gpu;
+mod job;
 mod kernel;
 mod operator;
 mod pending;

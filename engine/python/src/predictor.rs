@@ -22,7 +22,7 @@ use crate::arrays::Arrays;
 use crate::error::{OrRaise, invalid};
 use crate::pending::{Pending, PendingRun};
 use crate::value::{self, Loan};
-use crate::{kernel, wait};
+use crate::{job, kernel, wait};
 
 /// Too short for anyone to interrupt, and long enough to hide the cost of waking a thread.
 const QUICK: Duration = Duration::from_millis(10);
@@ -134,6 +134,22 @@ impl Predictor {
         });
         loans.into_iter().for_each(|loan| loan.end(py));
         outcome.map(|outputs| export_outputs(py, outputs?)).transpose()
+    }
+
+    /// On a clone. The values must be prepared.
+    fn run_job(
+        &self,
+        arguments: job::Arguments,
+        given: &Bound<'_, PyDict>,
+    ) -> PyResult<(u64, u64, u64)> {
+        let (py, inputs) = (given.py(), self.import_all(given, true, &mut Vec::new())?);
+        let inputs = py.detach(|| self.convert(inputs.unwrap_or_default())).or_raise(py)?;
+        job::run(
+            py,
+            opweave::Predictor::clone(&self.planned),
+            arguments,
+            inputs.into_iter().collect(),
+        )
     }
 
     /// The values must be prepared.

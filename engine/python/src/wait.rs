@@ -38,11 +38,27 @@ pub(crate) fn for_job<T: Send + 'static>(
     py: Python<'_>,
     job: impl FnOnce() -> T + Send + 'static,
 ) -> PyResult<T> {
+    for_job_to_stop(py, job, None::<fn()>)
+}
+
+/// With `stop`, an interruption calls that and goes on waiting, until a second one.
+pub(crate) fn for_job_to_stop<T: Send + 'static>(
+    py: Python<'_>,
+    job: impl FnOnce() -> T + Send + 'static,
+    stop: Option<impl FnOnce()>,
+) -> PyResult<T> {
     let (alive, end) = mpsc::channel::<()>();
     let builder = thread::Builder::new().name("opweave-load".into()).stack_size(8 << 20);
     let thread = builder.spawn(move || (job(), drop(alive)).0)?;
-    let has_ended = move || end.recv_timeout(SLICE) != Err(RecvTimeoutError::Timeout);
-    in_slices(py, move || has_ended().then_some(()))?;
+    let mut has_ended =
+        move || (end.recv_timeout(SLICE) != Err(RecvTimeoutError::Timeout)).then_some(());
+    if let Err(interruption) = in_slices(py, &mut has_ended) {
+        if let Some(stop) = stop {
+            stop();
+            in_slices(py, has_ended)?;
+        }
+        return Err(interruption);
+    }
     Ok(py.detach(|| thread.join()).unwrap_or_else(|payload| panic::resume_unwind(payload)))
 }
 

@@ -1,5 +1,6 @@
 """The Ray example on a local cluster. `test_ray.py` runs this, in the environment that it needs."""
 
+import json
 import os
 import signal
 import tempfile
@@ -29,6 +30,21 @@ def check(rows: list[dict[str, Any]], lines: list[str]) -> None:
 def check_the_example() -> None:
     embed_on_ray.main([str(TEXT), str(SENTENCES), "embeddings"])
     check(pyarrow.parquet.read_table("embeddings").to_pylist(), SENTENCES.read_text().splitlines())
+
+
+def check_ids_and_bad_rows() -> None:
+    lines = SENTENCES.read_text().splitlines()
+    texts = [*lines[:3], None, *lines[3:], None]
+    table = pyarrow.table({"id": range(len(texts)), "text": texts})
+    pyarrow.parquet.write_table(table, "data.parquet")
+    options = "--keep=id", "--keep=text", "--rejects=bad.jsonl"
+    embed_on_ray.main([str(TEXT), "data.parquet", "with-ids", *options])
+    rows = pyarrow.parquet.read_table("with-ids").to_pylist()
+    check(rows, lines)
+    assert all(texts[row["id"]] == row["text"] for row in rows)
+    bad = [json.loads(line) for line in Path("bad.jsonl").read_text().splitlines()]
+    assert sorted(it["kept"]["id"] for it in bad) == [3, len(texts) - 1]
+    assert all("input `text`" in it["error"] for it in bad)
 
 
 def check_a_kill() -> None:
@@ -91,5 +107,6 @@ if __name__ == "__main__":
             assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
             assert Path("~/ray_bootstrap_config.yaml").expanduser().exists()
             check_the_example()
+            check_ids_and_bad_rows()
             check_a_kill()
             check_an_error()

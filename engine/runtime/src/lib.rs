@@ -79,6 +79,9 @@ pub use base::{
 };
 pub use exec::{Canceller, PendingRun};
 pub use graph::{Attr, Dim, Graph, Input, Node, ValueInfo};
+#[cfg(feature = "parquet")]
+#[doc(hidden)]
+pub use io::hide_caught_panics;
 pub use io::{DataOptions, OutputFile, fetch};
 #[cfg(feature = "tensor-files")]
 pub use io::{Job, JobReport};

@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::service::Service;
 
 const MOST_CONNECTIONS: u64 = 4096;
-/// Of the process's limit on open files, so many are left to the engine.
+/// Of the process's limit on open files, so many are left to the engine, or half.
 const SPARE_FILES: u64 = 128;
 /// Also the most bytes of a request's headers.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -37,7 +37,7 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 /// Returns once the service drains and every connection has closed.
 pub(crate) async fn accept(listener: TcpListener, service: Arc<Service>) {
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let most = files.saturating_sub(SPARE_FILES).clamp(1, MOST_CONNECTIONS) as usize;
+    let most = (files - SPARE_FILES.min(files / 2)).clamp(1, MOST_CONNECTIONS) as usize;
     let (mut open, crowded) = (JoinSet::new(), Arc::new(Notify::new()));
     let mut is_draining = service.is_draining.subscribe();
     let serve = |stream| serve(stream, service.clone(), crowded.clone());

@@ -51,8 +51,10 @@ impl Deployment {
         options: &BatchOptions,
     ) -> Result<(), String> {
         // The protocol's paths have other meanings for these.
-        if ["", ".", "..", "stats"].contains(&name) || self.model(name, "").is_ok() {
-            return Err(format!("the name {name:?} is taken; give it another, as in NAME=GRAPH"));
+        let is_reserved = ["", ".", "..", "stats"].contains(&name);
+        if is_reserved || self.model(name, "").is_ok() {
+            let why = if is_reserved { "cannot be part of a path" } else { "is taken" };
+            return Err(format!("the name {name:?} {why}; give it another, as in NAME=GRAPH"));
         }
         let mut inputs = predictor.inputs().iter().filter(|input| !input.is_optional());
         if let Some(input) = inputs.find(|input| values::name_of(input.dtype()).is_none()) {
@@ -63,7 +65,8 @@ impl Deployment {
         }
         self.models.push(Arc::new(Model {
             name: name.into(),
-            batcher: Batcher::new(predictor, options).map_err(|error| error.to_string())?,
+            batcher: Batcher::new(predictor, options)
+                .map_err(|error| format!("{error}; serve it without --max-batch"))?,
             max_batch: options.max_batch,
             secrets: self.secrets.clone(),
             counters: Counters::default(),
@@ -118,7 +121,7 @@ impl Model {
                 Err(panic) => Err(panic.to_string()),
             };
             if let (Ok(()), Err(why)) = (&latest.1, &found) {
-                tracing::warn!("model {:?} is not ready: {}", self.name, why.escape_debug());
+                tracing::warn!("model {:?} is not ready: {why:?}", self.name);
             }
             *latest = (Instant::now(), found);
         }

@@ -140,7 +140,11 @@ pub(crate) async fn run<T: Send + 'static>(
 
         let bytes = wanted.iter().map(|(name, _)| values::size(&all[name])).sum();
         if bytes > service.budget.most {
-            return Err(Refusal::too_large("the response", service.budget.most));
+            let why = format_args!(
+                "the response is over the {} bytes that all may take, which a larger --max-body raises",
+                service.budget.most
+            );
+            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, why));
         }
         let status = StatusCode::SERVICE_UNAVAILABLE;
         charge
@@ -169,6 +173,7 @@ fn blame(model: &Model, error: &Error) -> Refusal {
         Some(_) => model.secrets.hide(&error.to_string()),
         None => error.to_string(),
     };
+    let message = message.replace("clone the predictor", "send the server SIGHUP");
     let refusal = Refusal::new(refusal::status(error), message);
     // Debug's form keeps a client's text on one line.
     match refusal.status.as_u16() {

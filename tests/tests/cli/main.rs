@@ -5,6 +5,7 @@ mod check;
 mod containers;
 mod data;
 mod isolation;
+mod jobs;
 mod new;
 mod profile;
 mod refusals;

@@ -245,6 +245,10 @@ fn a_run_leaves_the_queue_when_it_is_dropped_or_late_and_an_urgent_one_goes_firs
 fn a_batch_is_cancelled_only_once_all_of_its_callers_have_left() {
     threaded(|engine| {
         let (batcher, gate, first) = held(engine, true, &["test.Gate"]);
+        // Nothing is joined until a run has shown that the output has its rows.
+        gate.passes.send(()).unwrap();
+        assert_eq!(answer(first), [0.0]);
+        let (first, _) = (start(&batcher, &[0.0]), gate.next());
         let [a, b] = [1.0, 2.0].map(|row| start(&batcher, &[row]));
         drop(first);
         let mut calls = [gate.next(), gate.next()];

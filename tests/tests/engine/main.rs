@@ -11,6 +11,7 @@ mod containment;
 mod control;
 mod graphs;
 mod inference;
+mod jobs;
 mod loading;
 mod operators;
 mod ordering;

@@ -4,6 +4,7 @@ from opweave import _opweave
 from opweave._call import call
 from opweave._engine import Stats, check_device, stats
 from opweave._graph import Graph
+from opweave._job import JobReport
 from opweave._operator import Example, operator
 from opweave._opweave import Error, GpuArray, is_cancelled
 from opweave._plugin import Plugin, load_plugin
@@ -14,6 +15,7 @@ __all__ = [
     "Example",
     "GpuArray",
     "Graph",
+    "JobReport",
     "Plugin",
     "Predictor",
     "Stats",
@@ -28,5 +30,5 @@ __all__ = [
 __version__: str = _opweave.VERSION
 
 # Pickles name a class by its module, and must outlive the package's layout.
-for _public in Example, Graph, Plugin, Predictor, Stats, ValueInfo, check_device:
+for _public in Example, Graph, JobReport, Plugin, Predictor, Stats, ValueInfo, check_device:
     _public.__module__ = __name__

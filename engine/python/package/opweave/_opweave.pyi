@@ -94,6 +94,9 @@ class Predictor:
         priority: str,
         is_main_thread: bool,
     ) -> dict[str, Any] | None: ...
+    def run_job(
+        self, arguments: Mapping[str, object], given: Mapping[str, object]
+    ) -> tuple[int, int, int]: ...
     def start(
         self, given: Mapping[str, object], timeout: float | None, priority: str
     ) -> PendingRun: ...

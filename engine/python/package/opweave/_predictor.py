@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opweave import _engine, _loop, _opweave
+from opweave import _engine, _job, _loop, _opweave
 from opweave._arrays import SupportsDLPack, numpy_type, to_output, to_value
 from opweave._files import Files
 from opweave._graph import Graph
+from opweave._job import JobReport
 from opweave._operator import Definition
 from opweave._plugin import AnyPlugin, Path, Plugin, absolute, load_plugin, understand
 
@@ -192,6 +193,57 @@ class Predictor:
             name: value if type(value) is np.ndarray else to_output(name, value)
             for name, value in outputs.items()
         }
+
+    def run_job(
+        self,
+        data: Path | Iterable[Path],
+        output: Path,
+        *,
+        keep: str | Iterable[str] = (),
+        rejects: Path | None = None,
+        inputs: Mapping[str, _Input] | None = None,
+        columns: Mapping[str, str] | None = None,
+        batch: int | None = None,
+        clones: int = 1,
+        format: str | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        header: bool | None = None,
+    ) -> JobReport:
+        """Runs a clone on every record of a data set, and writes the results in their order.
+
+        Args:
+            data: One or more files or folders.
+            output: A file, or a folder for Parquet parts, in which the same call goes on from where
+                it has stopped. A new folder must be a `str` that ends in `/`.
+            keep: The columns that are copied to the output.
+            rejects: A file for bad records, as JSON Lines. Without it, the first one raises.
+            inputs: What every batch gets whole. The data feeds the other inputs.
+            columns: For an input's name, the columns that feed it, such as `"a..d"`.
+            batch: The most records in a batch.
+            clones: How many batches run at once.
+            format, encoding, delimiter, decimal, header: How to read a file that is ambiguous.
+        """
+        if _opweave.is_in_operator():
+            raise _opweave.error("misuse", "an operator cannot wait for a job")
+        native = self._native()
+        arguments = {
+            "data": _job.paths(data),
+            "output": os.fspath(output),
+            "keep": [keep] if isinstance(keep, str) else list(keep),
+            "rejects": rejects,
+            "columns": list((columns or {}).items()),
+            "batch": _job.check_count("batch", batch),
+            "clones": _job.check_count("clones", clones),
+            "format": format,
+            "encoding": encoding,
+            "delimiter": delimiter,
+            "decimal": decimal,
+            "header": header,
+            "identity": _job.identity(self._recipe["graph"]),
+        }
+        return JobReport(*native.run_job(arguments, _prepare(native, inputs or {})))
 
     def clone(self) -> Predictor:
         """One that shares the plan and the weights, and whose ordered state starts anew."""

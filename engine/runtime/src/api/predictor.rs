@@ -267,7 +267,7 @@ impl Predictor {
     }
 
     /// Fails if one of its GPUs has, or one of its plugins' workers does not start soon.
-    pub(super) fn check_health(&self) -> Result<()> {
+    pub(crate) fn check_health(&self) -> Result<()> {
         let (steps, since) = (self.plan.all_steps(), Instant::now());
         let kernels = || steps.iter().filter_map(|step| step.kernel());
         let devices: HashSet<_> = kernels().map(|kernel| kernel.device()).collect();

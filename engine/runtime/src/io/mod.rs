@@ -33,6 +33,8 @@ pub use data_file::DataOptions;
 pub use job::{Job, JobEvent, JobReport, StartedJob};
 pub use location::fetch;
 pub use output_file::OutputFile;
+#[cfg(feature = "parquet")]
+pub use parquet::hide_caught_panics;
 
 use crate::base::{Error, ErrorKind};
 

@@ -59,7 +59,12 @@ async fn route(service: &Service, head: &Parts, body: &mut Incoming) -> Result<R
         let why = "there is no such path; inference is at /v2/models/NAME/infer";
         Err(Refusal::new(StatusCode::NOT_FOUND, why))
     };
-    if !matches!(path[..], ["v2", ..] | ["metrics"]) {
+    if let ["v2", "repository", "models", ..]
+    | ["v2", "systemsharedmemory" | "cudasharedmemory", ..] = path[..]
+    {
+        let why = "loading models by request and shared memory are not supported";
+        return Err(Refusal::new(StatusCode::NOT_FOUND, why));
+    } else if !matches!(path[..], ["v2", ..] | ["metrics"]) {
         return unknown();
     } else if !is_allowed {
         let why = if takes_post {

@@ -93,8 +93,17 @@ pub(crate) fn decode(
     })?;
     // Some editors begin a file with a byte order mark.
     let request = serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json));
-    let request: Request<'_> =
-        request.map_err(|error| Refusal::invalid(error).context("the request's JSON is wrong"))?;
+    let request: Request<'_> = request.map_err(|error| {
+        let line = json.split(|&byte| byte == b'\n').nth(error.line().saturating_sub(1));
+        let advice = match line.and_then(|it| it.get(error.column().checked_sub(1)?)) {
+            Some(b'N' | b'I') if error.is_syntax() => r#"; write "NaN" and "Infinity" as strings"#,
+            _ if json.trim_ascii_start().first().is_some_and(|&it| it != b'{') => {
+                "; it must be one object, in UTF-8"
+            }
+            _ => "",
+        };
+        Refusal::invalid(format_args!("the request's JSON is wrong: {error}{advice}"))
+    })?;
     let general = Parameters::check(request.parameters)?;
     let mut job = Job { id: request.id.unwrap_or_default(), ..Job::default() };
     job.limit_time(Duration::from_micros(general.timeout.unwrap_or(0)));
@@ -108,7 +117,7 @@ pub(crate) fn decode(
         };
         match (data, Parameters::check(parameters)?.binary_data_size) {
             (Some(data), None) => job.add_input(target, claim(data.get().len()), |header| {
-                header.read_elements(|take| elements(data, take))
+                header.read_elements(|take| elements(data, &shape.0, take))
             })?,
             (None, Some(size)) => {
                 let left = raw.len();
@@ -170,8 +179,8 @@ impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for List<T, M
 type Take<'t> = &'t mut dyn FnMut(Element<'_>) -> Result<()>;
 
 /// Gives the elements of lists that are nested to any depth.
-fn elements(data: &RawValue, take: Take<'_>) -> Result<()> {
-    let mut walker = Walker { take, refusal: None };
+fn elements(data: &RawValue, shape: &[i64], take: Take<'_>) -> Result<()> {
+    let mut walker = Walker { take, shape, count: 0, depth: 0, refusal: None };
     let walked = (&mut walker).deserialize(data);
     walked.map_err(|error| {
         walker.refusal.unwrap_or_else(|| Refusal::invalid(error).context("in `data`"))
@@ -180,11 +189,16 @@ fn elements(data: &RawValue, take: Take<'_>) -> Result<()> {
 
 struct Walker<'t> {
     take: Take<'t>,
+    shape: &'t [i64],
+    /// The elements so far.
+    count: i64,
+    depth: usize,
     refusal: Option<Refusal>,
 }
 
 impl Walker<'_> {
     fn give<E: de::Error>(&mut self, element: Element<'_>) -> Result<(), E> {
+        self.count += 1;
         (self.take)(element).map_err(|refusal| E::custom(&self.refusal.insert(refusal).message))
     }
 }
@@ -205,8 +219,25 @@ impl<'de> Visitor<'de> for &mut Walker<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let before = self.count;
+        self.depth += 1;
         while items.next_element_seed(&mut *self)?.is_some() {}
-        Ok(())
+        self.depth -= 1;
+        // An inner list holds some last axes whole. Otherwise the shape is probably turned around.
+        let (len, shape) = (self.count - before, self.shape);
+        let size = |from| shape[from..].iter().fold(1_i64, |all, &size| all.saturating_mul(size));
+        if self.depth == 0 || (0..=shape.len()).any(|from| size(from) == len) {
+            return Ok(());
+        }
+        let why = format_args!(
+            "a list in `data` has {len} elements, which does not fit the shape {shape:?}"
+        );
+        Err(de::Error::custom(&self.refusal.insert(Refusal::invalid(why)).message))
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<(), E> {
+        let why = format_args!("element {} is null", self.count);
+        Err(E::custom(&self.refusal.insert(Refusal::invalid(why)).message))
     }
 
     fn visit_bool<E: de::Error>(self, value: bool) -> Result<(), E> {

@@ -45,6 +45,11 @@ fn a_malformed_request_is_told_its_fault_and_the_next_one_works() {
         (with("shape", json!([1_u64 << 40])), "input `x`"),
         (with("shape", json!([1_u64 << 62, 1_u64 << 62])), "input `x`"),
         (with("data", json!([1, 2])), "input `x`"),
+        (
+            with("data", json!([[1, 2], [3]])).replace("[1]", "[3]"),
+            "a list in `data` has 2 elements",
+        ),
+        (request(1.0).to_string().replace("1.0", "NaN"), r#"write "NaN""#),
         (with("data", json!(["one"])), "input `x`"),
         (with("data", json!([null])), "input `x`"),
         (request(1.0).to_string().replace("[1.0]", &"[".repeat(20_000)), "JSON is wrong"),
@@ -56,7 +61,7 @@ fn a_malformed_request_is_told_its_fault_and_the_next_one_works() {
     for (head, status, words) in [
         ("POST /v2/models/h/infer", 404, r#"there is no model "h"; there are ["g"]"#),
         ("POST /v2/models/g/versions/2/infer", 404, "only the version 1"),
-        ("POST /v2/repository/models/g/load", 404, "no such path"),
+        ("POST /v2/repository/models/g/load", 404, "not supported"),
         ("GET /v2/models/g/infer", 405, "POST"),
         (&format!("{INFER}\nInference-Header-Content-Length: 9999"), 400, "longer than the body"),
         (&format!("{INFER}\nContent-Encoding: gzip"), 400, "cannot decompress"),

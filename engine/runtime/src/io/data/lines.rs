@@ -204,6 +204,13 @@ pub(super) fn shown(part: &str) -> String {
     part.replace(DAMAGE, "\u{fffd}")
 }
 
+/// Does that to the strings of a bad record. Their lengths stay the same.
+pub(super) fn mend(fields: &mut [Field]) {
+    for field in fields.iter_mut().filter(|field| field.dtype() == DType::String) {
+        field.bytes = shown(&String::from_utf8_lossy(&field.bytes)).into();
+    }
+}
+
 /// Each line as a string, blank ones included. Its number can be kept too.
 pub(super) struct Text(Lines, Vec<Column>);
 

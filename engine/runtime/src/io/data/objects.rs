@@ -164,6 +164,9 @@ impl Source for Objects {
         }
         let (span, filled) = (self.lines.span(self.lines.number), self.fill(fields));
         let is_text = self.lines.check(self.lines.line()).map_err(|error| span.in_file(error));
+        if is_text.is_err() {
+            lines::mend(fields);
+        }
         Ok(Some((span, is_text.and(filled))))
     }
 

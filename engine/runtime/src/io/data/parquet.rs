@@ -132,7 +132,7 @@ impl Source for Rows {
     }
 
     fn kept(&self) -> Option<&[Column]> {
-        (self.file.rows() > 0).then_some(&self.kept)
+        Some(&self.kept)
     }
 
     fn skip(&mut self, most: u64) -> u64 {

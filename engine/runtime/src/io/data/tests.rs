@@ -119,7 +119,7 @@ fn a_format_is_recognised_only_where_it_is_certain() {
             ("", "", "!there is no input"),
         ],
     );
-    check("t.xlsx", &[("x:u8", "", "!save it as CSV")]);
+    check("t.xlsx", &[("x:u8", "", "!save it as Parquet, CSV")]);
 }
 
 #[test]

@@ -92,7 +92,11 @@ impl<'o> Outcome<'o> {
         error.node().is_some()
             && !error.has_lost_state()
             && match error.kind() {
-                InvalidInput | Unsupported | Panic | Crashed => true,
+                InvalidInput | Unsupported | Panic => true,
+                // A worker may also crash as it starts.
+                Crashed => {
+                    self.predictor.check_health().err().is_none_or(|it| it.kind() == Unavailable)
+                }
                 Deadline => self.predictor.is_pure(),
                 _ => false,
             }

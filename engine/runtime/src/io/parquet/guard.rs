@@ -1,7 +1,7 @@
 //! Checking a file's sizes before memory is taken for them.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -29,11 +29,11 @@ fn refuse<T>(error: Error) -> Result<T> {
 }
 
 /// An empty buffer with room for so many bytes.
-fn room(bytes: u64) -> Result<Vec<u8>> {
+fn room(bytes: u64) -> std::result::Result<Vec<u8>, String> {
     let mut buffer = vec![];
     if bytes > LARGEST_PAGE || buffer.try_reserve_exact(bytes as usize).is_err() {
         let why = "which is more than the limit of 1 GiB or the memory that is left";
-        return refuse(Error::invalid(format_args!("a part of it claims {bytes} bytes, {why}")));
+        return Err(format!("a part of it claims {bytes} bytes, {why}"));
     }
     Ok(buffer)
 }
@@ -59,43 +59,46 @@ impl Length for Chunks {
     }
 }
 
-impl ChunkReader for Chunks {
-    type T = BufReader<Tail>;
+/// Bytes that are refused when they are read. The crate also asks for some that it never reads.
+pub(super) struct Checked(std::result::Result<BufReader<Tail>, String>);
 
-    /// In a column, it is asked only for the header of a page.
-    fn get_read(&self, position: u64) -> Result<Self::T> {
-        let tail = || Tail { file: self.file.clone(), position };
-        if let Some((total, ratio)) = self.column {
-            let mut start = vec![];
-            tail().take(18).read_to_end(&mut start)?;
-            // It opens with its kind, its unpacked size and its packed one, as Thrift's `i32`s.
-            let mut rest = &start[..];
-            let mut number = || {
-                rest = rest.strip_prefix(&[0x15])?;
-                varint(&mut rest).map(|zigzag| zigzag / 2)
-            };
-            match [number(), number(), number()] {
-                [_, Some(unpacked), Some(packed)]
-                    if unpacked <= total.min(packed.saturating_mul(ratio)) =>
-                {
-                    room(unpacked)?;
-                }
-                [_, Some(size), Some(_)] => {
-                    return refuse(damaged(format_args!(
-                        "a page claims {size} bytes, which it cannot hold"
-                    )));
-                }
-                _ => return refuse(damaged("a page has no header")),
-            }
+impl Read for Checked {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.as_mut().map_err(|why| io::Error::other(why.clone()))?.read(buffer)
+    }
+}
+
+/// A page's header opens with its kind, its unpacked size and its packed one, as Thrift's `i32`s.
+fn check_header(mut header: &[u8], (total, ratio): (u64, u64)) -> std::result::Result<(), String> {
+    let mut number = || {
+        header = header.strip_prefix(&[0x15])?;
+        varint(&mut header).map(|zigzag| zigzag / 2)
+    };
+    match [number(), number(), number()] {
+        [_, Some(size), Some(packed)] if size > total.min(packed.saturating_mul(ratio)) => {
+            Err(format!("a page claims {size} bytes, which it cannot hold"))
         }
-        Ok(BufReader::with_capacity(1024, tail()))
+        [_, Some(size), Some(_)] => room(size).map(drop),
+        _ => Err("a page has no header".into()),
+    }
+}
+
+impl ChunkReader for Chunks {
+    type T = Checked;
+
+    /// In a column, only the header of a page is read so.
+    fn get_read(&self, position: u64) -> Result<Self::T> {
+        let mut bytes = BufReader::with_capacity(1024, Tail { file: self.file.clone(), position });
+        let header = bytes.fill_buf()?;
+        let checked = self.column.map_or(Ok(()), |limits| check_header(header, limits));
+        Ok(Checked(checked.map(|()| bytes)))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes> {
         if start.saturating_add(length as u64) > self.size {
             return refuse(damaged(format_args!("it claims {length} bytes that it does not have")));
         }
-        let mut bytes = room(length as u64)?;
+        let mut bytes = room(length as u64).map_err(ParquetError::General)?;
         bytes.resize(length, 0);
         self.file.read_exact_at(&mut bytes, start)?;
         Ok(bytes.into())

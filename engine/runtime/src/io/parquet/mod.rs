@@ -10,10 +10,11 @@ mod levels;
 mod types;
 mod writer;
 
+use std::cell;
 use std::fmt::Display;
 use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use parquet::basic::Compression;
 use parquet::errors::ParquetError;
@@ -75,9 +76,24 @@ impl ParquetFile {
     }
 }
 
+thread_local!(static IS_CAUGHT: cell::Cell<bool> = const { cell::Cell::new(false) });
+
+/// For a front end, which owns the panic hook: prints nothing for a panic that becomes the error of
+/// a damaged Parquet file.
+pub fn hide_caught_panics() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| _ = (!IS_CAUGHT.get()).then(|| usual(info))));
+    });
+}
+
 /// Calls the crate, which panics at some kinds of damage.
 fn attempt<T>(call: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
-    match panic::catch_unwind(AssertUnwindSafe(call)) {
+    IS_CAUGHT.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(call));
+    IS_CAUGHT.set(false);
+    match result {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(ParquetError::External(cause))) => {
             Err(cause.downcast().map_or_else(damaged, |ours: Box<Error>| *ours))

@@ -109,7 +109,7 @@ impl Supervisor {
             let process = main.worker.process.clone();
             let Some(ended_at) = process.ended_at() else {
                 drop(main);
-                return wait_until_loaded(&process, is_cancelled).map(|()| process);
+                return reloaded(process, is_cancelled);
             };
             let failures = if process.has_served.load(Relaxed) { 0 } else { main.failures + 1 };
             let pause = (FIRST_PAUSE * ((1 << failures.min(16)) - 1)).min(LONGEST_PAUSE);
@@ -119,7 +119,7 @@ impl Supervisor {
                 let old = std::mem::replace(&mut *main, Main { worker, failures });
                 drop(main);
                 drop(old);
-                return wait_until_loaded(&process, is_cancelled).map(|()| process);
+                return reloaded(process, is_cancelled);
             }
             drop(main);
             pause_unless(is_cancelled)?;
@@ -199,6 +199,17 @@ impl Supervisor {
             thread::sleep(POLL);
         }
         Err(Error::cancelled())
+    }
+}
+
+/// A plugin that has loaded before and refuses now is no fault of the caller's input.
+fn reloaded(process: Arc<Process>, is_cancelled: IsCancelled<'_>) -> Result<Arc<Process>, Setback> {
+    match (wait_until_loaded(&process, is_cancelled), process.loaded.get()) {
+        (Err(_), Some(Err(refusal))) => {
+            let why = format_args!("the plugin cannot start again: {refusal}");
+            Err(Error::new(ErrorKind::Unavailable, why).into())
+        }
+        (waited, _) => waited.map(|()| process),
     }
 }
 

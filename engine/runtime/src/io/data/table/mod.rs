@@ -117,6 +117,9 @@ impl Source for Table {
         let span = self.lines.span(self.row.line);
         self.cells.keep(&self.row, fields);
         let fault = self.lines.check(self.row.text()).map_err(|error| span.in_file(error));
+        if fault.is_err() {
+            lines::mend(&mut fields[self.cells.bound.len()..]);
+        }
         let fault = fault.and_then(|()| self.row.fault.take().map_or(Ok(()), Err));
         Ok(Some((span, fault.and_then(|()| self.cells.fill(&self.row, fields)))))
     }
@@ -166,7 +169,8 @@ impl Cells {
         let kept = fields[self.bound.len()..].iter_mut().zip(&self.kept);
         for (field, &at) in kept.filter(|it| *it.1 < row.len()) {
             let is_padded = self.is_padded && !row.is_quoted(at);
-            field.set_text(if is_padded { row.cell(at).trim() } else { row.cell(at) }.as_bytes());
+            let cell = if is_padded { row.cell(at).trim() } else { row.cell(at) };
+            field.set_text(cell.as_bytes());
         }
     }
 
