@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 from contest import ROOT, heading, ratio, row
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 TEXT = ROOT / "plugins/examples/text"
 BATCH = 32
@@ -43,7 +43,9 @@ def with_opweave(command: list[str], file: Path) -> Any:
 def with_peer(session: Any, tokenizer: Any, file: Path) -> Any:
     lines, all = file.read_text().splitlines(), []
     for start in range(0, len(lines), BATCH):
-        batch = tokenizer.encode_batch(lines[start : start + BATCH])
+        batch = tokenizer.encode_batch(
+            lines[start : start + BATCH], padding=Padding(), truncation=Truncation(256)
+        )
         ids, mask = (
             np.array([it.ids for it in batch]),
             np.array([it.attention_mask for it in batch]),
@@ -62,10 +64,8 @@ def main() -> None:
     command = [contest.build("-p", "opweave-cli"), "run", f"{TEXT}/pipeline.toml"]
     command += ["--plugin", contest.build_library("-p", "opweave-text")]
     tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(256)
     session = onnxruntime.InferenceSession(contest.minilm())
-    ours, peer = partial(with_opweave, command), partial(with_peer, session, tokenizer)
+    ours, peer = partial(with_opweave, command), partial(with_peer, session, tokenizer.compile())
     print("The ratios are opweave's time on the file as it is, over each other time.")
     heading("Lengths", "opweave, s", "opweave, sorted", "ONNX Runtime", "ONNX Runtime, sorted")
     for name, lines in texts(arguments.texts).items():

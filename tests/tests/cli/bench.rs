@@ -143,3 +143,39 @@ fn wrong_calls_and_failed_runs_say_why() {
         assert!(found == status && stdout.is_empty() && stderr.contains(cause), "{rest}: {stderr}");
     }
 }
+
+#[test]
+fn time_is_told_by_node_and_by_model_and_the_batch_and_the_clones_can_be_swept() {
+    let folder = folder();
+    let head = "version = 1\noutputs.y = 'y'\ninputs.x = { type = 'f32', shape = ['batch'] }\n";
+    let sleep = |name, input| {
+        format!("nodes.{name} = {{ op = 'probe.Sleep', inputs = ['{input}'], attrs.ms = 1 }}\n")
+    };
+    let model = "nodes.inner = { model = 'inner.toml', inputs.x = 'x' }\n";
+    for (name, text) in [
+        ("inner.toml", [head, &sleep("a", "x"), &sleep("y", "a")].concat()),
+        ("outer.toml", [head, model, &sleep("y", "inner.y")].concat()),
+        ("x.csv", "x\n1\n2\n3\n4\n".into()),
+    ] {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    let job = "outer.toml --plugin probe.so --data x.csv";
+    let report = measure(folder.path(), "", job);
+    let calls = |key: &str| {
+        let rows = report[key].as_array().unwrap().iter();
+        rows.map(|it| (it["name"].as_str().unwrap(), it["calls_per_run"].clone()))
+            .collect::<Value>()
+    };
+    assert_eq!(calls("nodes"), json!({ "inner/a": 1.0, "inner/y": 1.0, "y": 1.0 }));
+    assert_eq!(calls("models"), json!({ "inner": 2.0, "y": 1.0 }));
+    let (_, text, _) = opweave(folder.path(), &format!("bench {job} --duration 0.001 --by node"));
+    assert!(text.contains("NODE") && text.contains("inner/a"), "{text}");
+
+    let rows = measure(folder.path(), "", &format!("{job} --sweep batch=1,4"));
+    let size = |row: &Value| {
+        (number(&row["records_per_second"]) / number(&row["runs_per_second"])).round()
+    };
+    assert_eq!([size(&rows[0]), size(&rows[1])], [1.0, 4.0]);
+    let rows = measure(folder.path(), "", &format!("{job} --sweep clones=1,5"));
+    assert!(number(&rows[0]["runs"]) < 5.0 && number(&rows[1]["runs"]) >= 5.0, "{rows}");
+}

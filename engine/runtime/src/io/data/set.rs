@@ -162,7 +162,7 @@ impl DataSet {
             Ok((field.name.clone(), if is_item { Tensor::sequence(vec![tensor])? } else { tensor }))
         };
         let inputs = match fault.map(|()| fields.iter_mut().zip(are_items).map(entry).collect()) {
-            Ok(Ok(entries)) => Ok(Tensors { entries, span: Some(span.clone()) }),
+            Ok(Ok(entries)) => Ok(Tensors { entries, span: None }),
             Ok(Err::<_, Error>(error)) if error.kind() != ErrorKind::InvalidInput => {
                 return Err(error.context(&span));
             }
@@ -199,7 +199,8 @@ fn check_types(own: &[Column], file: &str, (first, other): &(Vec<Column>, Arc<st
 impl Stage for DataSet {
     fn next(&mut self, feed: Feed<'_>) -> Result<Option<Tensors>> {
         let Some(Record { span, inputs, .. }) = self.record(feed.pool)? else { return Ok(None) };
-        inputs.map(Some).map_err(|fault| fault.context(span.place().0))
+        let inputs = inputs.map_err(|fault| fault.context(span.place().0))?;
+        Ok(Some(Tensors { span: Some(span), ..inputs }))
     }
 
     fn restart(&mut self, _: u64) -> Result<()> {

@@ -132,7 +132,10 @@ impl Window {
 
     pub(super) fn stack(&self, members: &[usize], feed: Feed<'_>) -> Result<Tensors> {
         let records: Vec<_> = self.inputs(members).collect();
-        stack(&records, feed)
+        let ends = members.iter().min().zip(members.iter().max());
+        let span =
+            ends.map(|(&first, &last)| self.records[first].span.to(&self.records[last].span));
+        Ok(Tensors { span, ..stack(&records, feed)? })
     }
 }
 
@@ -144,6 +147,8 @@ pub(super) struct Windows {
     sender: Sender<Arc<Window>>,
     /// With how many of its batches have been given.
     current: Option<(Arc<Window>, usize)>,
+    /// Those that were sent. Freeing them on the thread that has made them halves a small graph's time.
+    sent: Vec<Arc<Window>>,
     has_ended: bool,
 }
 
@@ -154,14 +159,14 @@ impl Windows {
         goes_on: bool,
         sender: Sender<Arc<Window>>,
     ) -> Self {
-        Self { data, batching, goes_on, sender, current: None, has_ended: false }
+        Self { data, batching, goes_on, sender, current: None, sent: vec![], has_ended: false }
     }
 
     fn read(&mut self, feed: Feed<'_>) -> Window {
         let batching @ &Batching { size, sorts, .. } = &*self.batching;
         let wanted = if sorts { batching.window.load(Relaxed) } else { size };
         let needs_all = batching.fixed_by.is_some() && size > 1;
-        let (mut records, mut good, mut bytes) = (vec![], 0, 0);
+        let (mut records, mut good, mut bytes) = (Vec::with_capacity(wanted.min(4096)), 0, 0);
         let (mut end, mut is_last) = (None, false);
         while !self.has_ended && good < wanted && (bytes < BYTES || good % size > 0) {
             if records.len() - good >= MOST_BAD && !(needs_all && good > 0) {
@@ -206,7 +211,9 @@ impl Stage for Windows {
                 Some(current) => current,
                 None if self.has_ended => return Ok(None),
                 None => {
+                    self.sent.retain(|window| Arc::strong_count(window) > 1);
                     let window = Arc::new(self.read(feed));
+                    self.sent.push(window.clone());
                     _ = self.sender.send(window.clone());
                     (window, 0)
                 }
