@@ -279,3 +279,17 @@ def test_random_damage_never_crashes_it(writer):
         # The seed 860 makes the `parquet` crate panic.
         seeds = range(800, 800 + int(os.environ.get("FUZZ_ROUNDS", 100)))
         assert any(list(pool.map(attempt, seeds)))
+
+
+def test_parts_have_one_type_though_a_list_first_varies_late_and_a_file_has_only_nulls():
+    graph({"x": ("i64", ["n"])})
+    Path("g.toml").write_text(Path("g.toml").read_text().replace(", shape = ['batch', 'n']", ""))
+    pq.write_table(pa.table({"id": [None] * 3, "x": [[1, 2], [3, 4], None]}), "a.parquet")
+    pq.write_table(pa.table({"id": [7], "x": [[5]]}), "b.parquet")
+    job = "--data a.parquet b.parquet --keep id --output out/"
+    assert "the rows so far are saved" in run(job, 2)
+    assert pq.read_table("out").schema.field("x_out").type.list_size == 2
+    run(f"{job} --rejects bad.jsonl")
+    expected = {"id": [None, None, 7], "x_out": [[1, 2], [3, 4], [5]]}
+    assert pq.read_table("out").to_pydict() == expected
+    assert polars.read_parquet("out").to_dict(as_series=False) == expected

@@ -87,7 +87,8 @@ impl Arguments {
             (self.delimiter, self.decimal, self.header);
         options.encoding = self.encoding.clone();
         (job.data, job.inputs) = (self.files().cloned().collect(), given.iter().cloned().collect());
-        (job.keep, job.rejects) = (self.keep.clone(), self.rejects.clone());
+        (job.keep, job.rejects) =
+            (self.keep.iter().map(|it| it.trim().into()).collect(), self.rejects.clone());
         (job.batch, job.clones) = (self.batch.map(NonZero::get), self.clones.map(NonZero::get));
         job.output = output.map(PathBuf::from);
         Some(job)

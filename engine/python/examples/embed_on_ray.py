@@ -97,7 +97,7 @@ def read(path: Path) -> ray.data.Dataset:
 
 
 def set_aside(bad: ray.data.Dataset, keep: list[str], rejects: Path | None) -> None:
-    """Writes the bad rows as `opweave run --rejects` does. Without a file, the first one is fatal."""
+    """Writes the bad rows as `opweave run --rejects` does. Without a file, the first is fatal."""
     rows = bad.select_columns([*keep, "error"]).iter_rows()
     lines = (
         json.dumps({"kept": {name: row[name] for name in keep}, "error": row["error"]}, default=str)

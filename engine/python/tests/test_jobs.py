@@ -10,7 +10,7 @@ import opweave
 import pyarrow.parquet
 import pytest
 from numpy.typing import NDArray
-from support import fails
+from support import fails, pipeline, unary
 
 F32 = NDArray[np.float32]
 
@@ -68,3 +68,13 @@ def test_ctrl_c_saves_the_rows_so_far_and_the_same_call_goes_on() -> None:
         signal.signal(signal.SIGINT, before)
     assert 2400 < roots().run_job("x.npy", "out/", inputs={"by": 1}).resumed < 60_000
     np.testing.assert_array_equal(pyarrow.parquet.read_table("out")["y"], np.sqrt(numbers))
+
+
+def test_the_graph_is_neither_overwritten_nor_mistaken_for_a_later_one() -> None:
+    Path("x.csv").write_text("x\n1\n")
+    negate = opweave.Predictor(file := pipeline(unary("Neg")))
+    with fails("invalid_input", "is read by this job"):
+        negate.run_job("x.csv", Path("out"), rejects=file)
+    Path(file).write_text(Path(file).read_text().replace("Neg", "Sqrt"))
+    with fails("invalid_input", "has changed since the graph was loaded"):
+        negate.run_job("x.csv", Path("out"))

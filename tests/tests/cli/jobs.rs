@@ -126,10 +126,13 @@ fn a_folder_refuses_a_job_that_is_not_its_own() {
     let (path, job) =
         (|name: &str| folder.path().join(name), "--data a.csv --output out/ --rejects bad.jsonl");
     assert_eq!(opweave(folder.path(), &format!("run pick.toml {job}")).0, 0);
+    assert_eq!(
+        opweave(folder.path(), &format!("run pick.toml {}", job.replace("bad", "other"))).0,
+        0
+    );
     let refuses = |line: &str, words| assert_fails(folder.path(), line, 2, words);
     refuses(&format!("same.toml {job}"), "another graph");
     refuses(&format!("pick.toml {job} --keep id"), "other columns");
-    refuses(&format!("pick.toml {}", job.replace("bad", "other")), "name the same file as before");
     assert_eq!(fs::read(path("other.jsonl")).unwrap(), b"precious");
     let lock = fs::File::open(path("out")).unwrap();
     lock.lock().unwrap();
@@ -147,6 +150,7 @@ fn a_folder_refuses_a_job_that_is_not_its_own() {
 #[test]
 fn mistakes_in_a_job_are_named_before_it_runs() {
     let folder = folder(&[("a.csv", b"id,x,y\n1,1,1\n"), ("b.jsonl", b"{\"id\":2,\"x\":1}")]);
+    fs::hard_link(folder.path().join("a.csv"), folder.path().join("link.jsonl")).unwrap();
     for (line, words) in [
         ("--data a.csv --keep name", "there is no column `name`; there are `id`, `x`, `y`"),
         ("--data b.jsonl --keep name", "there is no key `name`; there are `id`, `x`"),
@@ -156,6 +160,8 @@ fn mistakes_in_a_job_are_named_before_it_runs() {
         ("--data a.csv absent.csv", "absent.csv"),
         ("--data a.csv b.jsonl --rejects b.jsonl", "b.jsonl is read by this run"),
         ("--data a.csv --rejects bad.csv", "JSON Lines"),
+        ("--data a.csv --rejects link.jsonl --output -", "a.csv is read by this job"),
+        ("--data a.csv --rejects out/bad.jsonl --output out/", "cannot go into the folder"),
         ("--data a.csv --rejects o.jsonl --output ./o.jsonl", "cannot be the same file"),
         ("--text x=1", "--text gives only strings"),
     ] {
@@ -276,4 +282,43 @@ fn a_job_that_is_killed_again_and_again_ends_with_each_record_once() {
     assert!(opweave(folder.path(), &line).1.lines().eq(expected));
     let ids = rejects(folder.path()).into_iter().map(|it| it["kept"]["id"].clone());
     assert!(ids.eq(bad.iter().map(|id| json!(id.to_string()))));
+}
+
+#[test]
+fn no_other_key_stands_in_for_one_that_is_missing() {
+    let jsonl = br#"{"id": "a", "lang": "en"}
+        {"id": "b", "_id": "m", "lang": "de", "text": "hallo"}
+        {"_id": "n", "text": "salut"}"#;
+    let folder = folder(&[("a.jsonl", jsonl), ("a.csv", b"id,title\n1,a\n")]);
+    assert_eq!(
+        rows(folder.path(), "echo.toml --data a.jsonl --keep id --rejects bad.jsonl"),
+        json!([{ "id": "b", "y": "hallo" }, { "id": null, "y": "salut" }])
+    );
+    assert_fails(
+        folder.path(),
+        "echo.toml --data a.csv --keep title",
+        2,
+        "no column is named `text`",
+    );
+    assert_fails(folder.path(), "echo.toml --data a.csv --keep id", 0, "so it takes `title`");
+}
+
+#[test]
+fn a_job_resumes_only_with_its_own_rejects_and_sets_no_hang_of_this_process_aside() {
+    let hang = "version = 1\noutputs.y = 'y'\ninputs.x = { type = 'f32', shape = ['batch'] }\n\
+        nodes.y = { op = 'probe.Hang', inputs = ['x'] }";
+    let folder = folder(&[
+        ("a.csv", b"x\nbad\n1\n-1\n2\n"),
+        ("g.toml", hang.as_bytes()),
+        ("other.jsonl", b"precious"),
+    ]);
+    let job = "run g.toml --plugin probe.so --data a.csv --batch 1 --output out/ --rejects";
+    let (status, _, stderr) =
+        opweave(folder.path(), &format!("CUSTOM_OP_TIMEOUT_MS=300 {job} bad.jsonl"));
+    assert!(status == 1 && stderr.contains("no record is set aside"), "{stderr}");
+    assert_fails(folder.path(), &format!("{} other.jsonl", &job[4..]), 2, "name the same file");
+    assert_eq!(fs::read(folder.path().join("other.jsonl")).unwrap(), b"precious");
+    let (_, _, stderr) =
+        opweave(folder.path(), &format!("CUSTOM_OP_TIMEOUT_MS=300 {job} bad.jsonl --isolate"));
+    assert!(stderr.contains("2 written and 2 rejected"), "{stderr}");
 }

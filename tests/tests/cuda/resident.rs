@@ -162,10 +162,9 @@ fn another_librarys_tensor_is_read_after_its_work_on_the_default_stream() {
         };
         for value in [1_f32, 2.0, 3.0] {
             // SAFETY: four elements, on the default stream.
-            assert_eq!(
-                unsafe { driver::cuMemsetD32Async(theirs, value.to_bits(), 4, ptr::null_mut()) },
-                0
-            );
+            let status =
+                unsafe { driver::cuMemsetD32Async(theirs, value.to_bits(), 4, ptr::null_mut()) };
+            assert_eq!(status, 0);
             let tensor = import(&[1]).unwrap();
             assert_eq!(
                 predictor.run([("x", tensor.clone())]).unwrap()["y"],

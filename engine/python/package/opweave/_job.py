@@ -4,7 +4,7 @@ import hashlib
 import os
 import pathlib
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from opweave import _opweave
@@ -23,7 +23,18 @@ class JobReport:
 
 
 def paths(data: Path | Iterable[Path]) -> list[str]:
+    if hasattr(data, "shape"):
+        raise TypeError(f"data must name files, not be a {type(data).__name__}; save it as Parquet")
     return [os.fspath(it) for it in ([data] if isinstance(data, str | os.PathLike) else data)]
+
+
+def output(path: Path) -> str:
+    """`pathlib` drops the `/` that marks a folder."""
+    return os.fspath(path) + ("/" if isinstance(path, pathlib.Path) and not path.suffix else "")
+
+
+def columns(given: Mapping[str, str | Iterable[str]]) -> list[tuple[str, str]]:
+    return [(name, it if isinstance(it, str) else ",".join(it)) for name, it in given.items()]
 
 
 def check_count(name: str, count: int | None) -> int | None:

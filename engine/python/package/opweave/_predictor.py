@@ -202,7 +202,7 @@ class Predictor:
         keep: str | Iterable[str] = (),
         rejects: Path | None = None,
         inputs: Mapping[str, _Input] | None = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapping[str, str | Iterable[str]] | None = None,
         batch: int | None = None,
         clones: int = 1,
         format: str | None = None,
@@ -216,7 +216,7 @@ class Predictor:
         Args:
             data: One or more files or folders.
             output: A file, or a folder for Parquet parts, in which the same call goes on from where
-                it has stopped. A new folder must be a `str` that ends in `/`.
+                it has stopped. A folder ends in `/`, or is a `Path` without an extension.
             keep: The columns that are copied to the output.
             rejects: A file for bad records, as JSON Lines. Without it, the first one raises.
             inputs: What every batch gets whole. The data feeds the other inputs.
@@ -230,10 +230,10 @@ class Predictor:
         native = self._native()
         arguments = {
             "data": _job.paths(data),
-            "output": os.fspath(output),
+            "output": _job.output(output),
             "keep": [keep] if isinstance(keep, str) else list(keep),
             "rejects": rejects,
-            "columns": list((columns or {}).items()),
+            "columns": _job.columns(columns or {}),
             "batch": _job.check_count("batch", batch),
             "clones": _job.check_count("clones", clones),
             "format": format,

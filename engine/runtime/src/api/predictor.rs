@@ -343,11 +343,22 @@ impl Predictor {
         self.settings.device
     }
 
-    /// Those of the libraries whose operators it calls, in order.
+    pub(crate) fn is_isolated(&self, plugin: Option<&str>) -> bool {
+        let mut kernels = self.plan.all_steps().into_iter().filter_map(|step| step.kernel());
+        kernels.any(|it| {
+            it.operator.is_isolated() && it.operator.plugin.session.name.as_deref() == plugin
+        })
+    }
+
+    /// Those of the libraries whose operators it calls, and of those that a plugin could call in turn.
     #[cfg(feature = "parquet")]
     pub(crate) fn plugin_digests(&self) -> std::collections::BTreeSet<u64> {
         let kernels = self.plan.all_steps().into_iter().filter_map(|step| step.kernel());
-        kernels.filter_map(|kernel| kernel.operator.plugin.digest.get().copied()).collect()
+        let plugins = kernels.map(|it| &it.operator.plugin).filter(|it| it.session.name.is_some());
+        let own: Vec<_> = plugins.map(|plugin| plugin.digest.get().copied()).collect();
+        let others =
+            if own.is_empty() { vec![] } else { self.settings.resources.registry.digests() };
+        own.into_iter().flatten().chain(others).collect()
     }
 
     /// Leaves out the seeds of so many runs, which an earlier process may have used.

@@ -14,6 +14,8 @@ use std::sync::Arc;
 
 pub use self::attr::Attr;
 pub(crate) use self::names::{Names, Target};
+#[cfg(feature = "parquet")]
+pub(crate) use self::origin::version;
 pub(crate) use self::origin::{Digest, Origin};
 pub(crate) use self::unsupported::Unsupported;
 pub use self::value::{Dim, Input, ValueInfo};
@@ -53,6 +55,8 @@ pub struct Graph {
     /// Whether sizes of one name may differ all the same, as they may in an ONNX file.
     pub(crate) names_are_hints: bool,
     pub(crate) files: Vec<PathBuf>,
+    /// Whether code has added to what was read from those.
+    pub(crate) is_extended: bool,
 }
 
 impl Graph {
@@ -89,12 +93,14 @@ impl Graph {
 
     /// Adds a constant, such as a weight.
     pub fn constant(mut self, name: &str, value: impl Into<Tensor>) -> Self {
+        self.is_extended = !self.files.is_empty();
         self.constants.push((name.into(), value.into()));
         self
     }
 
     /// Adds a node.
     pub fn node(mut self, node: Node) -> Self {
+        self.is_extended = !self.files.is_empty();
         self.nodes.push(node);
         self
     }

@@ -1,17 +1,26 @@
 //! What a predictor remembers of its graph.
 
-use std::path::{self, PathBuf};
+use std::fs;
+use std::path::{self, Path, PathBuf};
+use std::time::SystemTime;
 
 use xxhash_rust::xxh64::Xxh64;
 
 use super::{Attr, Body, Graph};
 use crate::tensor::{DType, Tensor};
 
+/// A file's size and time, if it exists.
+type Version = Option<(u64, SystemTime)>;
+
+pub(crate) fn version(file: &Path) -> Version {
+    fs::metadata(file).and_then(|it| Ok((it.len(), it.modified()?))).ok()
+}
+
 #[derive(Default)]
 #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
 pub(crate) struct Origin {
     /// Those that it and its models were read from. They are hashed only if a job needs that.
-    pub(crate) files: Vec<PathBuf>,
+    pub(crate) files: Vec<(PathBuf, Version)>,
     /// A hash of the parts that were built in code.
     pub(crate) built: u64,
     /// The names of its nodes that are models.
@@ -22,8 +31,9 @@ impl Origin {
     pub(crate) fn of(graph: &Graph) -> Self {
         let (mut files, mut digest, mut open) = (vec![], Digest::default(), vec![graph]);
         while let Some(graph) = open.pop() {
-            files.extend(graph.files.iter().flat_map(path::absolute));
-            if graph.files.is_empty() {
+            let paths = graph.files.iter().flat_map(path::absolute);
+            files.extend(paths.map(|it| (it.clone(), version(&it))));
+            if graph.files.is_empty() || graph.is_extended {
                 digest.add_graph(graph, &mut open);
             }
         }

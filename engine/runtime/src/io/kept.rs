@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use crate::base::{Error, Result, ensure};
+use crate::base::{Result, ensure};
 use crate::tensor::{DType, Tensor, outside_pools};
 
 /// What elements stand for, where a tensor's type does not say.
@@ -39,6 +39,7 @@ pub(super) enum Meaning {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Column {
     pub(super) name: Arc<str>,
+    /// `None` if only nulls have been seen. With a plain meaning, single plain values may follow.
     pub(super) dtype: DType,
     pub(super) meaning: Meaning,
     /// That of one value, as far as all share it.
@@ -49,6 +50,12 @@ impl Column {
     /// One with a single plain element in each record.
     pub(super) fn new(name: &str, dtype: DType) -> Self {
         Self { name: name.into(), dtype, meaning: Meaning::Plain, shape: vec![] }
+    }
+
+    /// Whether its values can go into a column like `other`.
+    pub(super) fn fits(&self, other: &Self) -> bool {
+        let is_simple = other.meaning == Meaning::Plain && other.shape.is_empty();
+        self == other || self.dtype == DType::None && (self.meaning != Meaning::Plain || is_simple)
     }
 }
 
@@ -89,12 +96,10 @@ impl Meaning {
         let texts: Vec<_> = match (self, tensor.dtype()) {
             (Self::Plain | Self::Json, _) | (_, DType::None) => return Ok(tensor.clone()),
             (_, DType::String) => tensor.strings()?.map(|it| self.spell_bytes(it)).collect(),
-            (_, DType::I32) => tensor
-                .data::<i32>()?
-                .iter()
-                .map(|&it| self.spell_time(it.into()))
-                .collect::<Result<_>>()?,
-            _ => tensor.data()?.iter().map(|&it| self.spell_time(it)).collect::<Result<_>>()?,
+            (_, DType::I32) => {
+                tensor.data::<i32>()?.iter().map(|&it| self.spell_time(it.into())).collect()
+            }
+            _ => tensor.data()?.iter().map(|&it| self.spell_time(it)).collect(),
         };
         Tensor::from_strings(tensor.shape(), &texts)
     }
@@ -113,11 +118,12 @@ impl Meaning {
         })
     }
 
-    fn spell_time(self, count: i64) -> Result<String> {
+    /// One that no calendar has, such as DuckDB's infinity, stays a number.
+    fn spell_time(self, count: i64) -> String {
         #[cfg(feature = "parquet")]
         if let Some(text) = super::parquet::iso_8601(self, count) {
-            return Ok(text);
+            return text;
         }
-        Err(Error::invalid(format_args!("{count} is out of range for a date or a time")))
+        count.to_string()
     }
 }

@@ -39,7 +39,7 @@ pub(super) struct Loaded {
     options: Options,
     /// For a replaceable one: its path, with links unresolved, so that they may be pointed elsewhere.
     replaced_through: Option<PathBuf>,
-    instance: Arc<Instance>,
+    pub(super) instance: Arc<Instance>,
 }
 
 /// The libraries that an entry of `CUSTOM_OP_PATH` stands for.

@@ -105,6 +105,11 @@ impl Registry {
         Ok(())
     }
 
+    #[cfg(feature = "parquet")]
+    pub(crate) fn digests(&self) -> Vec<u64> {
+        self.libraries.lock().iter().filter_map(|it| it.instance.digest.get().copied()).collect()
+    }
+
     pub(crate) fn has_isolated(&self) -> bool {
         self.instances.lock().iter().any(|instance| instance.supervisor.is_some())
     }

@@ -147,7 +147,8 @@ impl Columns<'_> {
         if request.inputs.len() > 1 || !fits || names.iter().any(|name| name.is_empty()) {
             return None;
         }
-        if names.len() > 1 {
+        // A column that is only the last one left is no surer than several are.
+        if first + 1 < self.names.len() {
             if names.iter().any(|name| is_id(name)) {
                 return None;
             }

@@ -149,6 +149,9 @@ impl Source for Folder {
             field.end_string();
             field.fit(&[])?;
         }
+        if name.to_str().is_none() && self.kept.iter().any(|it| it.meaning == Meaning::Plain) {
+            fault = Err(Error::invalid("its name is not UTF-8, so it cannot be kept"));
+        }
         self.done += 1;
         let progress = (self.done as f64 / self.files.len() as f64) as f32;
         let file = self.shown.join(name).to_string_lossy().into();

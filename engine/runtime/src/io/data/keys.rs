@@ -15,12 +15,22 @@ use crate::tensor::DType;
 const SAMPLE: (usize, usize) = (1000, 16 << 20);
 
 pub(super) fn find<'a>(line: &'a str, members: &[Member], wanted: &str) -> Result<&'a str> {
-    look_up(line, members, wanted)?.ok_or_else(|| Error::invalid("the object lacks it"))
+    look_up(line, members, wanted, &[EXACT, alike])?
+        .ok_or_else(|| Error::invalid("the object lacks it"))
 }
 
-/// The value of a key, which may be spelled as loosely as an input's name, or of a path such as `a.b`.
-fn look_up<'a>(line: &'a str, members: &[Member], wanted: &str) -> Result<Option<&'a str>> {
-    let by = |same: fn(&str, &str) -> bool, wanted: &str| {
+type Same = fn(&str, &str) -> bool;
+/// For a kept key, which may be missing beside one that is spelled nearly alike, as `id` is beside `_id`.
+const EXACT: Same = |a, b| a == b;
+
+/// The value of a key, or of a path such as `a.b`, by the first of `tests` that finds one.
+fn look_up<'a>(
+    line: &'a str,
+    members: &[Member],
+    wanted: &str,
+    tests: &[Same],
+) -> Result<Option<&'a str>> {
+    let by = |same: Same, wanted: &str| {
         let is_wanted = |(key, _): &&Member| {
             json::unquote(&line[key.clone()]).is_ok_and(|key| same(&key, wanted))
         };
@@ -29,8 +39,7 @@ fn look_up<'a>(line: &'a str, members: &[Member], wanted: &str) -> Result<Option
         ensure!(found.next().is_none(), "the object has it twice");
         Ok(first)
     };
-    let tests: [fn(&str, &str) -> bool; 2] = [|a, b| a == b, alike];
-    for same in tests {
+    for &same in tests {
         if let Some(value) = by(same, wanted)? {
             return Ok(Some(value));
         }
@@ -38,7 +47,7 @@ fn look_up<'a>(line: &'a str, members: &[Member], wanted: &str) -> Result<Option
             let Some(object) = by(same, &wanted[..at])? else { continue };
             let mut inner = vec![];
             if json::members(object, &mut inner).is_ok()
-                && let Some(value) = look_up(object, &inner, &wanted[at + 1..])?
+                && let Some(value) = look_up(object, &inner, &wanted[at + 1..], tests)?
             {
                 return Ok(Some(value));
             }
@@ -79,7 +88,7 @@ pub(super) fn sample(lines: &mut Lines, request: &Request) -> Result<Vec<Column>
             );
         }
         for (name, (is_seen, dtype)) in keep.iter().zip(&mut found) {
-            let Ok(Some(value)) = look_up(line, &members, name) else { continue };
+            let Ok(Some(value)) = look_up(line, &members, name, &[EXACT]) else { continue };
             *is_seen = true;
             *dtype = match (*dtype, type_of(value)) {
                 _ if value == "null" => continue,
@@ -90,10 +99,15 @@ pub(super) fn sample(lines: &mut Lines, request: &Request) -> Result<Vec<Column>
         }
     }
     let column = |(name, (is_seen, dtype)): (&String, (bool, Option<DType>))| {
-        ensure!(is_seen, "`keep` (`--keep`): there is no key `{name}`; there are {}", list(&names));
+        ensure!(
+            is_seen,
+            "`keep` (`--keep`): there is no key `{name}`; there are {}. The first {} lines must have it at least once, if only as null",
+            list(&names),
+            SAMPLE.0
+        );
         Ok(match keeps_json {
             true => Column { meaning: Meaning::Json, ..Column::new(name, DType::String) },
-            false => Column::new(name, dtype.unwrap_or(DType::String)),
+            false => Column::new(name, dtype.unwrap_or(DType::None)),
         })
     };
     keep.iter().zip(found).map(column).collect()
@@ -106,10 +120,11 @@ pub(super) fn keep(
     column: &Column,
     field: &mut Field,
 ) -> Result<()> {
-    let Some(text) = look_up(line, members, &column.name)?.filter(|&it| it != "null") else {
+    let Some(text) = look_up(line, members, &column.name, &[EXACT])?.filter(|&it| it != "null")
+    else {
         return Ok(());
     };
-    match (column.meaning, column.dtype) {
+    match (column.meaning, field.dtype()) {
         // Such as the `NaN` that Python writes.
         (Meaning::Json, _) if serde_json::from_str::<IgnoredAny>(text).is_err() => {
             field.set_text(serde_json::Value::from(text).to_string().as_bytes());
@@ -121,7 +136,9 @@ pub(super) fn keep(
         (_, dtype) => {
             let is_exact = || text.parse::<i64>().is_ok_and(|it| it.unsigned_abs() <= 1 << 53);
             ensure!(
-                type_of(text) == dtype || dtype == DType::F64 && is_exact(),
+                type_of(text) == dtype
+                    || dtype == DType::F64 && is_exact()
+                    || dtype == DType::I64 && text.ends_with(".0"),
                 "{} is not {dtype}, as the first lines have it; a .jsonl output keeps any mixture",
                 excerpt(text)
             );

@@ -69,7 +69,7 @@ impl Lines {
             end: None,
             bytes_read: 0,
             text_made: 0,
-            goes_on: request.extras.goes_on,
+            goes_on: request.extras.is_job,
             damage: None,
         })
     }
@@ -115,6 +115,16 @@ impl Lines {
     /// Fails if a part of the lines so far has come from bytes that are not text.
     pub(super) fn check(&self, part: &str) -> Result<()> {
         self.damage.as_ref().filter(|_| part.contains(DAMAGE)).cloned().map_or(Ok(()), Err)
+    }
+
+    /// While the lines are held: the reason why the first is not text, or else `error`.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        let first = self.check(self.text.lines().next().unwrap_or_default());
+        first.map_or_else(|damage| damage.context("line 1"), |()| error)
+    }
+
+    pub(super) fn is_file(&self) -> bool {
+        self.stream.size.is_some()
     }
 
     /// The current line with an LF.

@@ -30,10 +30,11 @@ use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
 use self::field::Field;
+#[cfg(feature = "parquet")]
 pub(super) use self::folder::walk;
 use self::nested::Entries;
 pub(super) use self::nested::read as read_json;
-pub(super) use self::set::{DataSet, Position, Record, open};
+pub(super) use self::set::{DataSet, LARGEST_COPY, Position, Record, open};
 #[cfg(feature = "parquet")]
 pub(super) use self::stream::Tail;
 use super::DataOptions;
@@ -58,6 +59,7 @@ trait Source: Send {
     }
 
     /// Passes over at most so many records, if it can do that without reading them, and counts them.
+    #[cfg_attr(not(feature = "parquet"), expect(dead_code, reason = "no job resumes"))]
     fn skip(&mut self, _most: u64) -> u64 {
         0
     }
@@ -73,10 +75,10 @@ pub(super) struct Extras {
     pub(super) keep: Vec<String>,
     /// Whether kept values stay JSON, for an output that needs no one type for them.
     pub(super) keeps_json: bool,
-    /// Whether a bad first record is like any other, and no reason to refuse the file.
+    /// Whether a bad first record, bytes that are no text or a stray quote spoil only one record.
     pub(super) is_job: bool,
-    /// Whether bytes that are no text, or a stray quote, spoil only their own line.
-    pub(super) goes_on: bool,
+    /// Whether it may wait for more lines of a pipe before the first record.
+    pub(super) is_patient: bool,
 }
 
 /// What a source is opened for.

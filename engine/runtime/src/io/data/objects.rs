@@ -1,6 +1,6 @@
 //! JSON Lines: an object on each line.
 
-use super::columns::{Columns, alike, is_map, number_after, spec_for};
+use super::columns::{Columns, is_map, number_after, spec_for};
 use super::field::Field;
 use super::json::{self, Member};
 use super::keys::{self, find};
@@ -37,7 +37,14 @@ impl Objects {
                 "line {number}: JSON Lines has one whole object on each line; convert the file, as \
                  with `jq -c '.[]'`"
             );
-            objects.learn(request)?;
+            // A first line that lacks an input's key must not have another one taken in its place.
+            let may_look =
+                request.extras.is_job && (objects.lines.is_file() || request.extras.is_patient);
+            if !may_look || objects.learn(request, true).is_err() {
+                objects.lines.rewind(0);
+                objects.lines.advance_past_blanks()?;
+                objects.learn(request, false).map_err(|error| objects.lines.explain(error))?;
+            }
             objects.kept = Some(keys::sample(&mut objects.lines, request)?);
         }
         objects.lines.release(0);
@@ -45,12 +52,13 @@ impl Objects {
     }
 
     /// Takes the keys from the current line. A job takes them from the first good one, if that comes soon.
-    fn learn(&mut self, request: &Request) -> Result<()> {
+    fn learn(&mut self, request: &Request, by_name: bool) -> Result<()> {
         let (mut first_error, mut fallback) = (None, None);
         for _ in 0..if request.extras.is_job { TRIED } else { 1 } {
             let number = self.lines.number;
             (self.keys, self.numbered) = (None, vec![]);
-            let bound = self.bind(request).map_err(|it| it.context(format_args!("line {number}")));
+            let bound =
+                self.bind(request, by_name).map_err(|it| it.context(format_args!("line {number}")));
             if bound.is_ok() && fallback.is_none() {
                 fallback = Some((self.keys.clone(), self.numbered.clone()));
             }
@@ -69,9 +77,10 @@ impl Objects {
         Ok(())
     }
 
-    fn bind(&mut self, request: &Request) -> Result<()> {
+    fn bind(&mut self, request: &Request, by_name: bool) -> Result<()> {
         let line = self.lines.line();
-        if request.inputs.len() == 1
+        if !by_name
+            && request.inputs.len() == 1
             && request.options.columns.is_empty()
             && request.extras.keep.is_empty()
             && !line.trim_start().starts_with('{')
@@ -87,11 +96,14 @@ impl Objects {
         let nested = specs.filter(|it| it.contains('.') && find(line, &self.members, it).is_ok());
         // A kept key may be missing from this object.
         for name in nested.chain(request.extras.keep.iter().map(String::as_str)) {
-            if !names.iter().any(|known| known == name || alike(known, name)) {
+            if !names.iter().any(|known| known == name) {
                 names.push(name.into());
             }
         }
         let columns = Columns { kind: "key", names: &names };
+        for input in request.inputs.iter().filter(|input| by_name && !is_map(input)) {
+            ensure!(columns.chosen(input, request)?.is_some(), "no key is named for an input");
+        }
         let mut bound = columns.bind(request)?;
         for (input, positions) in request.inputs.iter().zip(&mut bound) {
             let is_numbered = |&at: &usize| number_after(input.name(), &names[at]).is_some();
@@ -132,7 +144,7 @@ impl Objects {
             let Some(map) = field.map().filter(|_| own.is_empty()) else { continue };
             for (key, value) in &self.members {
                 let key = json::unquote(&line[key.clone()]).map_err(in_line)?;
-                let is_kept = kept.iter().any(|column| alike(&column.name, &key));
+                let is_kept = kept.iter().any(|column| *column.name == *key);
                 if !is_kept && keys.iter().flatten().all(|taken| *taken != key) {
                     map.push(&key, &line[value.clone()]).map_err(|error| in_key(&key, error))?;
                 }

@@ -39,7 +39,13 @@ impl Rows {
         let mut kept = vec![];
         for (name, at) in request.extras.keep.iter().zip(columns.kept(request)?) {
             let column = leaves[at].column().map_err(leaves[at].blame())?;
-            kept.push(Column { name: name.as_str().into(), ..column });
+            let any = Column { meaning: Meaning::Binary, ..Column::new(name, DType::None) };
+            let is_untyped = leaves[at].is_only_nulls() && column.shape.is_empty();
+            kept.push(if is_untyped {
+                any
+            } else {
+                Column { name: name.as_str().into(), ..column }
+            });
             bound.push(vec![at]);
         }
         let own = |all: Vec<usize>| all.into_iter().map(|at| (leaves[at].clone(), None)).collect();
@@ -120,6 +126,7 @@ impl Source for Rows {
                 let blame = |error| span.in_file(leaf.blame()(error));
                 let filled = cursor.next().map_err(blame)?.and_then(|cell| match cell {
                     cell if number < inputs => fill(field, cell, leaf, columns),
+                    Some(_) if leaf.is_only_nulls() && leaf.is_single() => Ok(()),
                     Some(cell) => {
                         push(field, &cell, Meaning::Plain).and_then(|()| field.fit(&cell.shape))
                     }

@@ -27,6 +27,9 @@ pub(in crate::io) fn open(
 /// A file's number, and how many of its records have been read.
 pub(in crate::io) type Position = (usize, u64);
 
+/// Of a larger bad record, only the place is told.
+pub(in crate::io) const LARGEST_COPY: usize = 64 << 10;
+
 pub(in crate::io) struct Record {
     pub(in crate::io) span: Span,
     /// Where the next one is.
@@ -111,9 +114,17 @@ impl DataSet {
         for file in files[1..].iter().filter(may_open) {
             let Some(own) = file.open()?.kept().map(<[_]>::to_vec) else { continue };
             let first = kept.get_or_insert_with(|| (own.clone(), file.request.name.clone()));
+            for (first, own) in first.0.iter_mut().zip(&own).filter(|it| it.1.dtype != DType::None)
+            {
+                first.fits(own).then(|| first.clone_from(own));
+            }
             check_types(&own, &file.request.name, first)?;
         }
-        let kept = kept.unwrap_or_else(|| (request.kept_texts(), files[0].request.name.clone()));
+        let mut kept =
+            kept.unwrap_or_else(|| (request.kept_texts(), files[0].request.name.clone()));
+        for untyped in kept.0.iter_mut().filter(|column| column.dtype == DType::None) {
+            *untyped = Column::new(&untyped.name, DType::String);
+        }
         let mut fields = request.fields();
         fields.extend(kept.0.iter().map(Field::kept));
         Ok(Self { files, position: (0, 0), source, kept, fields, is_begun: false })
@@ -123,12 +134,20 @@ impl DataSet {
         &self.kept.0
     }
 
+    /// These choose the files' formats.
+    #[cfg(feature = "parquet")]
+    pub(in crate::io) fn extensions(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|file| &*file.extension)
+    }
+
     /// Each file or folder, or `None` for a pipe.
+    #[cfg(feature = "parquet")]
     pub(in crate::io) fn paths(&self) -> impl Iterator<Item = Option<&Path>> {
         self.files.iter().map(|file| file.path.as_deref().filter(|_| file.is_lasting))
     }
 
     /// Before any has been read: passes over the records up to a position.
+    #[cfg(feature = "parquet")]
     pub(in crate::io) fn go_to(&mut self, (file, records): Position) -> Result<()> {
         if file > 0 {
             self.start(file)?;
@@ -170,6 +189,7 @@ impl DataSet {
             Err(fault) => Err(fault),
         };
         let text = inputs.is_err().then(|| self.source.text()).flatten();
+        let text = text.filter(|text| text.len() <= LARGEST_COPY);
         Ok(Some(Record { span, next: self.position, inputs, kept, text }))
     }
 
@@ -191,7 +211,12 @@ impl DataSet {
 
 fn check_types(own: &[Column], file: &str, (first, other): &(Vec<Column>, Arc<str>)) -> Result<()> {
     own.iter().zip(first).try_for_each(|(own, first)| {
-        ensure!(own == first, "{file}: `{}` is {own}, but {first} in {other}", own.name);
+        let advice = "give it one type, or run a job for each kind of file";
+        ensure!(
+            own.fits(first) || first.dtype == DType::None,
+            "{file}: `{}` is {own}, but {first} in {other}; {advice}",
+            own.name
+        );
         Ok(())
     })
 }

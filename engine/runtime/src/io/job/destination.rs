@@ -1,5 +1,7 @@
 //! Where a job's rows and its bad records go.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path};
 
 use serde::{Deserialize, Serialize};
@@ -61,7 +63,7 @@ pub(super) fn is_json(job: &Job) -> bool {
 }
 
 /// Refuses files that would replace the data or each other.
-pub(super) fn check(job: &Job) -> Result<()> {
+pub(super) fn check(predictor: &Predictor, job: &Job) -> Result<()> {
     let place = |it: &Path| {
         let beside =
             || Some(path::absolute(it).ok()?.parent()?.canonicalize().ok()?.join(it.file_name()?));
@@ -81,10 +83,33 @@ pub(super) fn check(job: &Job) -> Result<()> {
             return Err(Error::invalid(why));
         }
     }
+    let identity =
+        |it: &Path| fs::metadata(it).ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
+    let data = job.data.iter().map(|it| if is_stream(it) { Path::new("/dev/stdin") } else { it });
+    for source in data.chain(predictor.origin().files.iter().map(|it| &*it.0)) {
+        for (what, own) in &written {
+            let is_same =
+                own.as_deref().and_then(identity).is_some_and(|it| Some(it) == identity(source));
+            ensure!(
+                !is_same,
+                "{} is read by this job, so the {what} cannot go there",
+                source.display()
+            );
+        }
+    }
     let Some(rejects) = &job.rejects else { return Ok(()) };
     let is_other = is_stream(rejects) || has_extension(rejects, &["csv", "tsv", "parquet", "npz"]);
     ensure!(!is_other, "the rejects are a file of JSON Lines; name it like rejects.jsonl");
     ensure!(written[0].1 != written[1].1, "the output and the rejects cannot be the same file");
+    let is_inside = written[0]
+        .1
+        .as_ref()
+        .zip(written[1].1.as_ref())
+        .is_some_and(|(it, own)| own.starts_with(it));
+    ensure!(
+        !is_inside,
+        "the rejects cannot go into the folder of parts, which could then not be read as a table"
+    );
     Ok(())
 }
 
@@ -115,7 +140,7 @@ impl Destination {
         let open = |path| {
             if is_live { Rejects::resume(path, progress.rejects) } else { Rejects::create(path) }
         };
-        let rejects = job.rejects.as_deref().map(open).transpose()?;
+        let rejects = job.rejects.as_deref().filter(|_| !progress.is_done).map(open).transpose()?;
         Ok(Self { output, rejects, kept, resumed: progress.written + progress.rejected, progress })
     }
 
@@ -167,16 +192,16 @@ impl Destination {
         stop.map_or(Ok(()), Err)
     }
 
-    /// Ends a folder's part, if it is time to or the job has ended. Returns whether there is a folder.
+    /// Ends a folder's part, if it is time to or the job has ended. Returns whether the job can resume.
     #[cfg_attr(not(feature = "parquet"), expect(unused_variables))]
     fn save(&mut self, has_ended: bool) -> Result<bool> {
         #[cfg(feature = "parquet")]
         if let Output::Folder(parts) = &mut self.output {
-            if parts.is_due(has_ended) {
-                self.rejects.as_ref().map_or(Ok(()), Rejects::sync)?;
-                parts.save(&self.progress).map_err(unwritten)?;
+            if parts.is_due(has_ended, self.progress.is_done) {
+                let synced = self.rejects.as_ref().map_or(Ok(()), Rejects::sync);
+                parts.save(&self.progress, synced).map_err(unwritten)?;
             }
-            return Ok(true);
+            return Ok(parts.may_resume);
         }
         Ok(false)
     }
@@ -184,8 +209,7 @@ impl Destination {
     pub(super) fn finish(mut self, ended: Result<()>) -> Result<JobReport> {
         let (saved, report) = (self.save(true), self.report());
         if let Err(error) = ended {
-            let advice =
-                "the rows so far are saved, and the job goes on from there when it is run again";
+            let advice = "the rows so far are saved, and the job can go on from there with the same data and graph";
             let is_saved = saved.is_ok_and(|it| it) && report.written > 0;
             return Err(if is_saved { error.with_advice(advice) } else { error });
         }

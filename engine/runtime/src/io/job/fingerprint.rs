@@ -14,7 +14,7 @@ use super::Job;
 use super::rejects::hash_of;
 use crate::api::Predictor;
 use crate::base::{Error, Result, ensure};
-use crate::graph::Digest;
+use crate::graph::{Digest, version};
 use crate::io::DataOptions;
 use crate::io::data::{DataSet, walk};
 
@@ -37,8 +37,9 @@ fn content(path: &Path) -> Result<u64> {
     }
     let mut digest = Digest::default();
     for name in walk(path)?.0 {
-        let version = fs::metadata(path.join(&name)).ok().map(|it| (it.len(), it.mtime()));
-        digest.add(name.as_os_str().as_encoded_bytes()).add(json!(version).to_string());
+        let seen =
+            fs::metadata(path.join(&name)).ok().map(|it| (it.len(), it.mtime(), it.mtime_nsec()));
+        digest.add(name.as_os_str().as_encoded_bytes()).add(json!(seen).to_string());
     }
     Ok(digest.finish())
 }
@@ -48,7 +49,11 @@ impl Fingerprint {
         let [mut graph, mut plugins, mut files, mut options] = [(); 4].map(|()| Digest::default());
         let origin = predictor.origin();
         graph.add(origin.built.to_le_bytes()).add(&job.identity);
-        for file in origin.files.iter().filter(|file| job.identity.is_empty() || file.exists()) {
+        for (file, loaded) in
+            origin.files.iter().filter(|it| job.identity.is_empty() || it.0.exists())
+        {
+            let why = "has changed since the graph was loaded; load it again";
+            ensure!(version(file) == *loaded, "{} {why}", file.display());
             graph.add(content(file)?.to_le_bytes());
         }
         predictor.outputs().iter().for_each(|output| _ = graph.add(&output.name));
@@ -56,6 +61,7 @@ impl Fingerprint {
         for path in data.paths().flatten() {
             files.add(content(path)?.to_le_bytes());
         }
+        data.extensions().for_each(|extension| _ = files.add(extension));
         let DataOptions { columns, format, delimiter, decimal, header, encoding, .. } =
             &job.data_options;
         let mut columns = columns.clone();

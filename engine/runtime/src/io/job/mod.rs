@@ -100,7 +100,7 @@ impl Predictor {
     pub fn start_job<'j>(&'j self, job: &'j Job) -> Result<StartedJob<'j>> {
         let clones = job.clones.unwrap_or(1);
         self.check_clones(clones)?;
-        destination::check(job)?;
+        destination::check(self, job)?;
         let (mut data, batching) = self.open_data(job)?;
         let destination = Destination::open(self, job, &mut data)?;
         let (batches, windows) = self.read(data, job, &batching);
@@ -134,8 +134,9 @@ impl Predictor {
     }
 
     fn open_data(&self, job: &Job) -> Result<(DataSet, Arc<Batching>)> {
-        for (name, _) in job.inputs.iter() {
-            self.input(name)?;
+        for (name, value) in job.inputs.iter() {
+            let input = self.input(name)?;
+            ensure!(input.takes(value), "input `{name}` must be {input}, not {value}");
         }
         for (at, name) in job.keep.iter().enumerate() {
             ensure!(!job.keep[..at].contains(name), "`{name}` is kept twice");
@@ -157,8 +158,9 @@ impl Predictor {
         ensure!(!fed.is_empty(), "the graph has no input left for --data to feed{advice}");
         options.unfed_inputs = unmapped.iter().map(|input| input.name().into()).collect();
 
-        let (keep, keeps_json) = (job.keep.clone(), destination::is_json(job));
-        let extras = Extras { keep, keeps_json, is_job: true, goes_on: job.rejects.is_some() };
+        let is_one_format = job.data.iter().all(|it| it.extension() == job.data[0].extension());
+        let (keep, keeps_json) = (job.keep.clone(), destination::is_json(job) && is_one_format);
+        let extras = Extras { keep, keeps_json, is_job: true, is_patient: job.rejects.is_some() };
         let data = DataSet::open(&job.data, &fed, &options, extras)?;
         Ok((data, Arc::new(Batching::new(self, &fed, job.batch)?)))
     }

@@ -74,7 +74,13 @@ impl<'o> Outcome<'o> {
             [members.iter().min(), members.iter().max()].map(|at| &records[*at.unwrap_or(&0)]);
         let for_all = |error: Error| error.for_data(first.span.to(&last.span));
         self.stop = match members {
-            _ if !self.is_for_input(&error) => Some(for_all(error)),
+            _ if !self.is_for_input(&error) => {
+                Some(match self.job.rejects.as_ref().and(error.node()) {
+                    Some(_) => for_all(error)
+                        .with_advice("no record is set aside for a failure that may pass"),
+                    None => for_all(error),
+                })
+            }
             [_] if self.job.rejects.is_none() => Some(stop(first, &error)),
             &[at] => return self.fates[at] = Fate::Failed(error),
             _ if self.batching.fixed_by.is_some() => Some(for_all(error)),
@@ -97,7 +103,12 @@ impl<'o> Outcome<'o> {
                 Crashed => {
                     self.predictor.check_health().err().is_none_or(|it| it.kind() == Unavailable)
                 }
-                Deadline => self.predictor.is_pure(),
+                // In this process, a call that hangs would keep its thread, until none is left.
+                Deadline => {
+                    error.message().contains("CUSTOM_OP_TIMEOUT_MS")
+                        && self.predictor.is_pure()
+                        && self.predictor.is_isolated(error.plugin())
+                }
                 _ => false,
             }
     }

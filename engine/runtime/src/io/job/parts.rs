@@ -35,6 +35,8 @@ struct Note {
     version: u32,
     job: Fingerprint,
     progress: Progress,
+    /// Of each column's lists, the sizes that all rows so far have shared.
+    sizes: Vec<Vec<Option<usize>>>,
 }
 
 pub(super) struct Parts {
@@ -45,6 +47,11 @@ pub(super) struct Parts {
     /// After a failure, which may have left half a window, only the error remains.
     writer: Result<Writer>,
     number: usize,
+    /// Those in the last part's note.
+    sizes: Vec<Vec<Option<usize>>>,
+    pub(super) may_resume: bool,
+    /// Whether this run has saved rows, but not yet that the job is done.
+    is_open: bool,
     /// For this run, and for this part.
     began: (Instant, Instant),
     rows: (u64, u64),
@@ -63,8 +70,12 @@ fn notes(folder: &Path) -> Result<Vec<Note>> {
     });
     names.sort();
     let read = |(number, found): (usize, &std::ffi::OsString)| {
-        let foreign =
-            || Error::invalid(format_args!("{} is no part of a job; {ANEW}", found.display()));
+        let foreign = || {
+            Error::invalid(format_args!(
+                "{} is no part of a job; name a new or empty folder",
+                found.display()
+            ))
+        };
         let opened = File::open(folder.join(found)).and_then(|it| Ok((it.metadata()?.len(), it)));
         let file = opened
             .map_err(Error::invalid)
@@ -116,8 +127,25 @@ impl Parts {
         }
         let mut writer = Writer::new(TemporaryFile::new(&folder.join(name(notes.len())))?);
         writer.declare(data.kept(), predictor.outputs());
+        let sizes = notes.last().map(|note| note.sizes.clone()).unwrap_or_default();
+        writer.earlier_sizes.clone_from(&sizes);
+        let may_resume = predictor.ordered_node().is_none() && data.paths().all(|it| it.is_some());
         let (writer, number, began) = (Ok(writer), notes.len(), (Instant::now(), Instant::now()));
-        Ok((Self { folder, lock, job: own, writer, number, began, rows: (0, 0) }, progress))
+        Ok((
+            Self {
+                folder,
+                lock,
+                job: own,
+                writer,
+                number,
+                sizes,
+                may_resume,
+                is_open: false,
+                began,
+                rows: (0, 0),
+            },
+            progress,
+        ))
     }
 
     pub(super) fn append(&mut self, kept: &[Kept<'_>], batch: &[Named<'_>]) -> Result<()> {
@@ -126,24 +154,35 @@ impl Parts {
         self.attempt(|writer| writer.append_beside(kept, batch))
     }
 
-    /// Whether the part should end. One without rows never does: a later run finds the same again.
-    pub(super) fn is_due(&mut self, has_ended: bool) -> bool {
+    /// Whether the part should end. One without rows does so only to say that the job is done.
+    pub(super) fn is_due(&mut self, has_ended: bool, is_done: bool) -> bool {
         let (run, part) = self.began;
         let is_large = self.writer.as_mut().is_ok_and(|writer| writer.bytes() >= MOST_BYTES);
-        self.rows.1 > 0
-            && (has_ended
-                || is_large
-                || self.rows.1 >= LEAST_ROWS.max(self.rows.0 / 4)
-                || part.elapsed() >= (run.elapsed() / 4).clamp(TIME.0, TIME.1))
+        self.is_open && is_done
+            || self.rows.1 > 0
+                && (has_ended
+                    || is_large
+                    || self.rows.1 >= LEAST_ROWS.max(self.rows.0 / 4)
+                    || part.elapsed() >= (run.elapsed() / 4).clamp(TIME.0, TIME.1))
     }
 
-    pub(super) fn save(&mut self, progress: &Progress) -> Result<()> {
-        let note = Note { version: VERSION, job: self.job.clone(), progress: progress.clone() };
-        let (note, next) = (
-            serde_json::to_string(&note).map_err(unavailable)?,
-            self.folder.join(name(self.number + 1)),
-        );
-        self.attempt(|writer| writer.finish_part((KEY, note), TemporaryFile::new(&next)?))?;
+    /// No part is ever saved after the rejects have failed to reach the disk.
+    pub(super) fn save(&mut self, progress: &Progress, rejects: Result<()>) -> Result<()> {
+        let earlier: Vec<_> = (0..self.number).map(|it| self.folder.join(name(it))).collect();
+        let (job, next) = (self.job.clone(), self.folder.join(name(self.number + 1)));
+        let mut sizes = std::mem::take(&mut self.sizes);
+        self.attempt(|writer| {
+            rejects?;
+            if std::mem::replace(&mut sizes, writer.sizes()) != sizes {
+                // Readers want one type throughout, so a list that has now varied is fixed in no part.
+                earlier.iter().try_for_each(|part| writer.retype(part))?;
+            }
+            let note =
+                Note { version: VERSION, job, progress: progress.clone(), sizes: sizes.clone() };
+            let note = serde_json::to_string(&note).map_err(unavailable)?;
+            writer.finish_part((KEY, note), TemporaryFile::new(&next)?)
+        })?;
+        (self.sizes, self.is_open) = (sizes, !progress.is_done);
         // So that no later part can outlast this one in a power cut.
         _ = self.lock.sync_all();
         (self.number, self.began.1, self.rows.1) = (self.number + 1, Instant::now(), 0);

@@ -1,21 +1,18 @@
 //! The file of bad records.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh64::Xxh64;
 
 use crate::base::{Error, Result, ensure};
-use crate::io::data::Record;
+use crate::io::data::{LARGEST_COPY, Record};
 use crate::io::kept::{Column, Meaning};
 use crate::io::tensors::TemporaryFile;
 use crate::io::tensors::jsonl::{put, put_key, put_member};
 use crate::io::unavailable;
 use crate::tensor::Tensor;
-
-/// A larger record is only named.
-const LARGEST_COPY: usize = 64 << 10;
 
 /// A file's size, and a hash of its content.
 pub(super) type Extent = (u64, u64);
@@ -55,6 +52,8 @@ impl Rejects {
             let advice = "it lacks the records that this job has set aside so far; name the same file as before";
             let mut file =
                 options.open(path).map_err(|it| Error::invalid(format_args!("{advice} ({it})")))?;
+            let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+            ensure!(!is_taken, "another job is writing there");
             let hash = hash_of((&file).take(size))?;
             ensure!(size == 0 || hash.digest() == expected, "{advice}");
             file.set_len(size)
@@ -123,7 +122,7 @@ fn describe(
     let values = kept.iter().zip(&record.kept).map(|(it, value)| (&*it.name, value, it.meaning));
     put_object(lines, "kept", values);
     put_member(lines, "error", &cause)?;
-    if let Some(text) = record.text.as_ref().filter(|text| text.len() <= LARGEST_COPY) {
+    if let Some(text) = &record.text {
         put_member(lines, "text", text)?;
     }
     let inputs = record.inputs.iter().flat_map(|it| it.iter()).filter(|_| part.is_some());

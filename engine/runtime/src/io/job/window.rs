@@ -169,13 +169,15 @@ impl Windows {
         let (mut records, mut good, mut bytes) = (Vec::with_capacity(wanted.min(4096)), 0, 0);
         let (mut end, mut is_last) = (None, false);
         while !self.has_ended && good < wanted && (bytes < BYTES || good % size > 0) {
-            if records.len() - good >= MOST_BAD && !(needs_all && good > 0) {
+            let bad = records.len() - good;
+            if (bad >= MOST_BAD || bad > size && bytes >= BYTES) && !(needs_all && good > 0) {
                 break;
             }
             match self.data.record(feed.pool) {
                 Ok(Some(record)) => {
                     let inputs = record.inputs.iter().flat_map(|it| it.iter().map(|it| it.1));
-                    bytes += super::size(inputs.chain(&record.kept));
+                    bytes += super::size(inputs.chain(&record.kept))
+                        + record.text.as_ref().map_or(0, String::len);
                     good += usize::from(record.inputs.is_ok());
                     self.has_ended = record.inputs.is_err() && !self.goes_on;
                     records.push(record);

@@ -75,13 +75,14 @@ fn element(builder: &mut FlatBufferBuilder<'_>, dtype: DType, meaning: Meaning) 
 fn fields(builder: &mut FlatBufferBuilder<'_>, all: &[Field]) -> Slot {
     use Slot::*;
     let one = |Field { name, is_nullable, kind }: &Field| {
-        let only = std::slice::from_ref;
+        let only = std::slice::from_ref::<Field>;
         let ((number, parameters), children) = match kind {
             Kind::Element(dtype, meaning) => (element(builder, *dtype, *meaning), &[][..]),
-            Kind::List(None, item) => ((12, vec![]), only(&**item)),
-            Kind::List(Some(size), item) => ((16, vec![Int(*size as i32)]), only(&**item)),
+            // Readers ignore the number. With it, a schema has one length whichever lists are fixed.
+            Kind::List(None, item) => ((12, vec![Int(0)]), only(item)),
+            Kind::List(Some(size), item) => ((16, vec![Int(*size as i32)]), only(item)),
             Kind::Struct(members) => ((13, vec![]), &members[..]),
-            Kind::Map(entries) => ((17, vec![]), only(&**entries)),
+            Kind::Map(entries) => ((17, vec![]), only(entries)),
         };
         let (name, kind) =
             (builder.create_string(name).value(), table(builder, &parameters).value());

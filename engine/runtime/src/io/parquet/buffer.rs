@@ -100,6 +100,17 @@ impl Buffer {
         &self.column.name
     }
 
+    pub(super) fn sizes(&self) -> &[Option<usize>] {
+        &self.column.shape
+    }
+
+    /// Notes the sizes of some rows, of which `None` has varied.
+    pub(super) fn meet(&mut self, sizes: impl Iterator<Item = Option<usize>>) {
+        for (known, size) in self.column.shape.iter_mut().zip(sizes) {
+            known.take_if(|known| Some(*known) != size);
+        }
+    }
+
     /// About the memory that it takes, also while it is written.
     pub(super) fn bytes(&self) -> usize {
         let all = [Some(&self.values), self.keys.as_ref().map(|it| &it.1)].into_iter().flatten();
@@ -135,9 +146,7 @@ impl Buffer {
         if tensor.dtype() != self.column.dtype || shape.len() != self.column.shape.len() {
             return Err(differs());
         }
-        for (known, size) in self.column.shape.iter_mut().zip(shape) {
-            known.take_if(|known| known != size);
-        }
+        self.meet(shape.iter().copied().map(Some));
         let start = self.definitions.len();
         for (definition, repetition) in levels::of(shape, self.is_nullable.into()) {
             self.definitions.push(definition);

@@ -82,6 +82,10 @@ impl Leaf {
         self.descriptor.logical_type_ref() == Some(&LogicalType::Unknown)
     }
 
+    pub(in crate::io) fn is_single(&self) -> bool {
+        self.lists.is_empty()
+    }
+
     pub(in crate::io) fn blame(&self) -> impl Fn(Error) -> Error {
         |error| error.context(format_args!("column `{}`", self.name))
     }

@@ -1,6 +1,8 @@
 //! Writing rows, a row group at a time.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -11,10 +13,11 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{SchemaDescriptor, Type};
 
+use super::ParquetFile;
 use super::arrow::{self, Field, Kind};
 use super::buffer::Buffer;
 use super::types::primitive;
-use crate::base::{Result, ensure, list};
+use crate::base::{Error, Result, ensure, list};
 use crate::graph::{Dim, ValueInfo};
 use crate::io::kept::{Column, Kept};
 use crate::io::output_file::{Named, Sink, shared_rows};
@@ -33,16 +36,46 @@ pub(in crate::io) struct Writer {
     /// Empty before the first batch.
     buffers: Vec<Buffer>,
     rows: usize,
+    /// The [sizes](Self::sizes) of the files that this one continues.
+    pub(in crate::io) earlier_sizes: Vec<Vec<Option<usize>>>,
 }
 
 impl Writer {
     pub(in crate::io) fn new(temporary: TemporaryFile) -> Self {
         let (file, declared, buffers) = Default::default();
-        Self { temporary, file, declared, buffers, rows: 0 }
+        Self { temporary, file, declared, buffers, rows: 0, earlier_sizes: vec![] }
     }
 
     pub(in crate::io) fn bytes(&mut self) -> usize {
         self.file.get_mut().as_ref().map_or(0, SerializedFileWriter::bytes_written)
+    }
+
+    /// For each column, the sizes that all of its lists have had.
+    pub(in crate::io) fn sizes(&self) -> Vec<Vec<Option<usize>>> {
+        self.buffers.iter().map(|buffer| buffer.sizes().into()).collect()
+    }
+
+    fn arrow_schema(&self) -> String {
+        arrow::schema(&self.buffers.iter().map(Buffer::field).collect::<Vec<_>>())
+    }
+
+    /// Gives an earlier file of these columns today's Arrow schema. That changes a few bytes in place.
+    pub(in crate::io) fn retype(&self, path: &Path) -> Result<()> {
+        let file =
+            Arc::new(File::options().read(true).write(true).open(path).map_err(unavailable)?);
+        let size = file.metadata().map_err(unavailable)?.len();
+        let (footer, new) = (ParquetFile::open((file.clone(), size))?, self.arrow_schema());
+        let old = footer.note(arrow::KEY).unwrap_or_default().as_bytes();
+        // Only other notes and a few bytes for each column follow it.
+        let mut tail = vec![0; size.min(2 * old.len() as u64 + (64 << 10)) as usize];
+        let start = size - tail.len() as u64;
+        file.read_exact_at(&mut tail, start).map_err(unavailable)?;
+        let found = tail.windows(new.len()).rposition(|it| it == old);
+        let found = found
+            .ok_or_else(|| Error::invalid(format_args!("{} has other columns", path.display())))?;
+        file.write_all_at(new.as_bytes(), start + found as u64)
+            .and_then(|()| file.sync_data())
+            .map_err(unavailable)
     }
 
     /// Makes the file appear with a note in its footer, and goes on with the same columns in `next`.
@@ -59,8 +92,7 @@ impl Writer {
         self.flush().map_err(unavailable)?;
         let Some(mut file) = self.file.get_mut().take() else { return Ok(()) };
         // Only now is it known which lists have one size throughout.
-        let fields: Vec<_> = self.buffers.iter().map(Buffer::field).collect();
-        file.append_key_value_metadata(KeyValue::new(arrow::KEY.into(), arrow::schema(&fields)));
+        file.append_key_value_metadata(KeyValue::new(arrow::KEY.into(), self.arrow_schema()));
         note.into_iter().for_each(|note| file.append_key_value_metadata(note));
         file.close().map(drop).map_err(unavailable)
     }
@@ -147,6 +179,8 @@ impl Sink for Writer {
                 let buffer = Buffer::output(name, tensor, rows.is_some(), &self.varying(name));
                 self.buffers.push(buffer.map_err(blame(name))?);
             }
+            let earlier = self.buffers.iter_mut().zip(&self.earlier_sizes);
+            earlier.for_each(|(buffer, sizes)| buffer.meet(sizes.iter().copied()));
         }
         let (own, outputs) = self.buffers.split_at_mut(kept.len());
         let find = |output: &Buffer| batch.iter().find(|(name, _)| *name == output.name());

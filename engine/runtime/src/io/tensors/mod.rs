@@ -114,7 +114,7 @@ pub(super) fn prepare(path: &Path, extension: &str) -> Result<Box<dyn Sink>> {
         #[cfg(not(feature = "parquet"))]
         "parquet" => return Err(super::without_parquet()),
         _ => {
-            let why = "an output file must end in .npz, .safetensors, .jsonl or .parquet";
+            let why = "an output file must end in .npz, .safetensors, .jsonl or .parquet, and a job's folder in /";
             return Err(Error::invalid(why));
         }
     })

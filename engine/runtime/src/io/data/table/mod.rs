@@ -51,7 +51,7 @@ struct Cells {
 impl Table {
     pub(super) fn open(mut lines: Lines, is_tsv: bool, request: &Request) -> Result<Self> {
         lines.hold();
-        let head = Head::read(&mut lines, is_tsv, request)?;
+        let head = Head::read(&mut lines, is_tsv, request).map_err(|error| lines.explain(error))?;
         let head =
             head.ok_or_else(|| Error::invalid("the table is empty, without even a header"))?;
         let names = head.names();
