@@ -67,11 +67,11 @@ impl Service {
             Some(Ok(model)) => std::slice::from_ref(model),
             Some(Err(_)) => return false,
         };
-        let mut is_ready = !*self.is_draining.borrow();
+        let mut is_ready = true;
         for model in models {
             is_ready &= model.health().await.is_ok();
         }
-        is_ready
+        is_ready && !*self.is_draining.borrow()
     }
 
     pub(crate) async fn answer(&self, request: Request<Incoming>) -> Response<Reply> {
