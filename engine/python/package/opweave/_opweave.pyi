@@ -1,5 +1,5 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, Literal, NoReturn, TypeAlias, final
 
 from numpy.typing import NDArray
 from typing_extensions import CapsuleType
@@ -71,8 +71,8 @@ class Engine:
     def predictor(
         self,
         graph: str,
-        math_threads_and_max_batch: tuple[int | None, int],
-        device_and_its_outputs: tuple[str | None, list[str]],
+        sizes: tuple[int | None, int],  # math_threads and max_batch
+        device: tuple[str | None, list[str]],  # with the outputs that stay there
         seed: int,
         outputs: list[str] | None,
     ) -> tuple[Predictor, list[str]]: ...
@@ -142,6 +142,9 @@ class GpuArray:
     @property
     def device(self) -> str: ...
     def numpy(self) -> NDArray[Any]: ...
+    def __copy__(self) -> GpuArray: ...
+    def __deepcopy__(self, _memo: object) -> GpuArray: ...
+    def __array__(self, *_arguments: object, **_keywords: object) -> NoReturn: ...
     def __dlpack__(
         self,
         *,
