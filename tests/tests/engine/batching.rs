@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use opweave::{
     BatchOptions, Batcher, DType, Dim, Engine, ErrorKind, Graph, Node, PendingAnswer, Priority,
@@ -12,6 +12,7 @@ use opweave::{
 use opweave_plugin::{Call, Error, Operator, Port, ensure};
 use opweave_tests::models::{word2vec, words};
 
+use crate::stopping::within;
 use crate::{everywhere, register, threaded, x};
 
 /// The test's side of `test.Gate`, which tells of each call, and then waits to be let through.
@@ -87,12 +88,6 @@ fn start(batcher: &Batcher, rows: &[f32]) -> PendingAnswer {
 
 fn answer(pending: PendingAnswer) -> Vec<f32> {
     pending.wait().unwrap()["y"].data().unwrap().to_vec()
-}
-
-fn within(milliseconds: u64) -> RunOptions {
-    let mut options = RunOptions::default();
-    options.deadline = Some(Instant::now() + Duration::from_millis(milliseconds));
-    options
 }
 
 #[test]

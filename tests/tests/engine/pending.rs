@@ -4,12 +4,13 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use opweave::{Engine, Error, ErrorKind, Node, PendingRun, Predictor, Result, RunOptions, Tensors};
 use opweave_tests::{everywhere, threaded, with};
 
 use crate::state::counter;
+use crate::stopping::within;
 use crate::{graph, register_fn, run, single, unary, x};
 
 /// An executor that polls only when woken, so that a lost wake-up hangs.
@@ -117,12 +118,6 @@ fn a_cancelled_or_dropped_run_keeps_its_inputs_and_leaves_others_alone() {
         other.canceller().cancel();
         assert_eq!(y(other.wait()), Ok(-3.0), "it had ended before it was cancelled");
     });
-}
-
-fn within(milliseconds: u64) -> RunOptions {
-    let mut options = RunOptions::default();
-    options.deadline = Some(Instant::now() + Duration::from_millis(milliseconds));
-    options
 }
 
 #[test]

@@ -7,7 +7,7 @@ use opweave_tests::everywhere;
 
 use crate::{graph, register_fn, unary, x};
 
-fn within(milliseconds: u64) -> RunOptions {
+pub(crate) fn within(milliseconds: u64) -> RunOptions {
     let mut options = RunOptions::default();
     options.deadline = Some(Instant::now() + Duration::from_millis(milliseconds));
     options
